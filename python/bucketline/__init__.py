@@ -1,0 +1,38 @@
+"""Fast collectives for PyTorch DDP. The names in `__all__` are the whole public interface."""
+
+import importlib as _importlib
+import typing as _typing
+
+from bucketline.errors import CollectiveTimeout, Error, MismatchError, PeerError
+
+if _typing.TYPE_CHECKING:
+    from bucketline.communicator import Communicator
+    from bucketline.ddp import HookState, attach, comm_hook, state_of, wrap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CollectiveTimeout",
+    "Communicator",
+    "Error",
+    "HookState",
+    "MismatchError",
+    "PeerError",
+    "attach",
+    "comm_hook",
+    "state_of",
+    "wrap",
+]
+
+
+# Whatever needs torch is imported on first use, so that the simulator starts without it.
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "communicator" if name == "Communicator" else "ddp"
+    globals()[name] = getattr(_importlib.import_module(f"bucketline.{module}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,56 @@
+"""The values that options may take, and the checks shared by everything that accepts them."""
+
+import datetime
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TypeVar
+
+OPS = ("sum", "avg", "min", "max", "prod")
+HOST_ALGORITHMS = ("chain", "ring", "tree", "halving-doubling", "direct")
+ALGORITHMS = ("auto", *HOST_ALGORITHMS, "nccl")
+TRANSPORTS = ("auto", "shm", "tcp")
+COMPRESSIONS = (None, "fp16", "bf16", "int8")
+MAX_LANES = 16
+
+_Choice = TypeVar("_Choice", bound=str | None)
+
+
+def check_choice(name: str, value: object, choices: Sequence[_Choice]) -> _Choice:
+    is_text = value is None or isinstance(value, str)
+    if is_text and value in choices:
+        return choices[choices.index(value)]
+    listed = ", ".join(repr(choice) for choice in choices)
+    raise (ValueError if is_text else TypeError)(f"{name} must be one of {listed}; got {value!r}")
+
+
+def check_integer(name: str, value: object, lowest: int, highest: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    number = int(value)
+    if number < lowest or (highest is not None and number > highest):
+        allowed = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {allowed}; got {number}")
+    return number
+
+
+def check_timeout(value: object) -> float:
+    """Returns the timeout in seconds."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or a timedelta; got {value!r}")
+    seconds = float(value)
+    if math.isnan(seconds) or seconds <= 0:
+        raise ValueError(f"timeout must be more than 0 seconds; got {value!r}")
+    return seconds
+
+
+def check_compression(compression: object, algorithm: str) -> str | None:
+    codec = check_choice("compression", compression, COMPRESSIONS)
+    if codec is not None and algorithm not in ("auto", "direct"):
+        raise ValueError(
+            f"compression={codec!r} needs algorithm 'auto' or 'direct', which round a value at "
+            f"most twice; {algorithm!r} would round it at every hop"
+        )
+    return codec
