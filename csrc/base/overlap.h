@@ -1,0 +1,16 @@
+#pragma once
+
+#include <initializer_list>
+
+#include "base/span.h"
+
+namespace bucketline {
+
+// Whether any byte of memory occurs twice in these lists. Spans that interleave without touching,
+// such as two columns of a matrix, do not overlap. No span's memory is read.
+bool has_overlap(std::initializer_list<const SpanList*> lists);
+
+// Whether the two lists share a byte, whatever each does within itself.
+bool intersect(const SpanList& first, const SpanList& second);
+
+}  // namespace bucketline

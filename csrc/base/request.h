@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace bucketline {
+
+enum class Collective : uint8_t {
+  kAllReduce,
+  kBroadcast,
+  kReduce,
+  kReduceScatter,
+  kAllGather,
+  kBarrier,
+};
+enum class ReduceOp : uint8_t { kSum, kAvg, kMin, kMax, kProd };
+enum class Algorithm : uint8_t { kAuto, kChain, kRing, kTree, kHalvingDoubling, kDirect, kNccl };
+enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8 };
+
+inline constexpr std::array<std::string_view, 6> kCollectiveNames = {
+    "all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier"};
+inline constexpr std::array<std::string_view, 5> kOpNames = {"sum", "avg", "min", "max", "prod"};
+inline constexpr std::array<std::string_view, 7> kAlgorithmNames = {
+    "auto", "chain", "ring", "tree", "halving-doubling", "direct", "nccl"};
+inline constexpr std::array<std::string_view, 4> kCompressionNames = {"none", "fp16", "bf16",
+                                                                      "int8"};
+
+constexpr std::string_view name(Collective collective) {
+  return kCollectiveNames[static_cast<size_t>(collective)];
+}
+constexpr std::string_view name(ReduceOp op) {
+  return kOpNames[static_cast<size_t>(op)];
+}
+constexpr std::string_view name(Algorithm algorithm) {
+  return kAlgorithmNames[static_cast<size_t>(algorithm)];
+}
+constexpr std::string_view name(Compression compression) {
+  return kCompressionNames[static_cast<size_t>(compression)];
+}
+
+constexpr bool is_rooted(Collective collective) {
+  return collective == Collective::kBroadcast || collective == Collective::kReduce;
+}
+
+// One side of a sharded collective holds a share for every rank, the other side one share.
+constexpr bool is_sharded(Collective collective) {
+  return collective == Collective::kReduceScatter || collective == Collective::kAllGather;
+}
+
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::kAllReduce || collective == Collective::kReduce ||
+         collective == Collective::kReduceScatter;
+}
+
+// The options of one call.
+struct Request {
+  Collective collective = Collective::kAllReduce;
+  ReduceOp op = ReduceOp::kSum;
+  Algorithm algorithm = Algorithm::kAuto;
+  Compression compression = Compression::kNone;
+  int root = 0;
+  int lane = 0;
+
+  bool operator==(const Request&) const = default;
+};
+
+}  // namespace bucketline

@@ -1,0 +1,162 @@
+#include "bindings/tensors.h"
+
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "bindings/dlpack.h"
+
+namespace py = pybind11;
+
+namespace bucketline::bindings {
+namespace {
+
+// Borrowed for the life of the process, like the module that they come from.
+struct Torch {
+  PyTypeObject* tensor;
+  PyTypeObject* parameter;
+  const dlpack::ExchangeApi* api;
+};
+
+Torch find_torch() {
+  const py::module_ torch = py::module_::import("torch");
+  const py::object tensor = torch.attr("Tensor");
+  const py::object exchange = py::getattr(tensor, "__dlpack_c_exchange_api__", py::none());
+  const auto* api = py::isinstance<py::capsule>(exchange)
+                        ? py::capsule(exchange).get_pointer<dlpack::ExchangeApi>()
+                        : nullptr;
+  if (api == nullptr || api->major_version != dlpack::kMajorVersion || api->describe == nullptr) {
+    throw Error(
+        text("torch ", std::string(py::str(torch.attr("__version__"))),
+             " lacks the DLPack 1 exchange interface; Bucketline needs torch 2.11 or later"));
+  }
+  return {reinterpret_cast<PyTypeObject*>(tensor.ptr()),
+          reinterpret_cast<PyTypeObject*>(torch.attr("nn").attr("Parameter").ptr()), api};
+}
+
+const Torch& torch() {
+  // Not a guarded static: importing may release the GIL, and a second thread would then deadlock.
+  static Torch found{};
+  if (found.api == nullptr) found = find_torch();
+  return found;
+}
+
+std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
+  using dlpack::Code;
+  const auto is = [&](Code code, int bits) { return tensor.code == code && tensor.bits == bits; };
+  if (is(Code::kFloat, 32)) return DType::kFloat32;
+  if (is(Code::kFloat, 16)) return DType::kFloat16;
+  if (is(Code::kBFloat, 16)) return DType::kBFloat16;
+  if (is(Code::kFloat, 64)) return DType::kFloat64;
+  if (is(Code::kComplex, 64)) return DType::kComplex64;
+  if (is(Code::kComplex, 128)) return DType::kComplex128;
+  if (is(Code::kInt, 8)) return DType::kInt8;
+  if (is(Code::kUInt, 8)) return DType::kUInt8;
+  if (is(Code::kInt, 16)) return DType::kInt16;
+  if (is(Code::kInt, 32)) return DType::kInt32;
+  if (is(Code::kInt, 64)) return DType::kInt64;
+  if (is(Code::kBool, 8)) return DType::kBool;
+  return std::nullopt;
+}
+
+std::string show(py::handle tensor, const char* attribute) {
+  return py::str(tensor.attr(attribute));
+}
+
+[[noreturn]] void refuse_kind(py::handle tensor) {
+  throw TypeError(text("expected a dense tensor in CPU or CUDA memory; got a ",
+                       Py_TYPE(tensor.ptr())->tp_name, " with layout ", show(tensor, "layout"),
+                       " and dtype ", show(tensor, "dtype"), " on ", show(tensor, "device")));
+}
+
+dlpack::Tensor describe(py::handle tensor) {
+  const Torch& types = torch();
+  if (Py_TYPE(tensor.ptr()) != types.tensor && Py_TYPE(tensor.ptr()) != types.parameter) {
+    if (PyObject_TypeCheck(tensor.ptr(), types.tensor) == 0) {
+      throw TypeError(
+          text("expected a tensor or a list of tensors; got ", Py_TYPE(tensor.ptr())->tp_name));
+    }
+    // Subclasses that intercept operators, such as DTensor, keep their data elsewhere.
+    const py::handle plain(reinterpret_cast<PyObject*>(types.tensor));
+    if (!py::type::of(tensor).attr("__torch_dispatch__").is(plain.attr("__torch_dispatch__"))) {
+      refuse_kind(tensor);
+    }
+  }
+  dlpack::Tensor described{};
+  if (types.api->describe(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();
+    refuse_kind(tensor);
+  }
+  return described;
+}
+
+// conj() and the imaginary part of its result only set a flag, and leave the memory as it is.
+bool is_lazy_view(py::handle tensor, const dlpack::Tensor& described, DType dtype) {
+  if (is_complex(dtype)) return tensor.attr("is_conj")().cast<bool>();
+  const bool may_be_imaginary =
+      described.dimensions == 0 || described.strides[described.dimensions - 1] != 1;
+  return may_be_imaginary && tensor.attr("is_neg")().cast<bool>();
+}
+
+class Reader {
+ public:
+  void read(py::handle tensors, SpanList& spans) {
+    if (!PyList_Check(tensors.ptr()) && !PyTuple_Check(tensors.ptr())) {
+      read_one(tensors, spans);
+      return;
+    }
+    for (const py::handle tensor : tensors) read_one(tensor, spans);
+  }
+
+  DType dtype() const { return dtype_; }
+  int device() const { return device_; }
+
+ private:
+  void read_one(py::handle tensor, SpanList& spans) {
+    const dlpack::Tensor described = describe(tensor);
+    const bool on_host =
+        described.device_type == dlpack::kCpu || described.device_type == dlpack::kPinnedHost;
+    if (!on_host && described.device_type != dlpack::kCuda) refuse_kind(tensor);
+    const std::optional<DType> dtype = dtype_of(described);
+    if (!dtype) throw TypeError(text("tensors of ", show(tensor, "dtype"), " are not supported"));
+    const int device = on_host ? kHostDevice : described.device_index;
+    if (!first_) {
+      first_ = tensor;
+      dtype_ = *dtype;
+      device_ = device;
+    } else if (*dtype != dtype_) {
+      throw TypeError(text("the tensors of one call must share a dtype; got ", name(dtype_),
+                           " and ", name(*dtype)));
+    } else if (device != device_) {
+      throw ValueError(text("the tensors of one call must share a device; got ",
+                            show(first_, "device"), " and ", show(tensor, "device")));
+    }
+    if (is_lazy_view(tensor, described, dtype_)) {
+      throw ValueError("the tensor is a lazy view; call resolve_conj() or resolve_neg() first");
+    }
+    const auto dimensions = static_cast<size_t>(described.dimensions);
+    Span span = Span::strided(static_cast<std::byte*>(described.data) + described.byte_offset,
+                              size_of(dtype_), {described.sizes, dimensions},
+                              {described.strides, dimensions});
+    if (described.data == nullptr && span.bytes != 0) refuse_kind(tensor);
+    spans.append(std::move(span));
+  }
+
+  py::handle first_;
+  DType dtype_ = DType::kFloat32;
+  int device_ = kHostDevice;
+};
+
+}  // namespace
+
+int read_tensors(py::handle output, py::handle shards, py::handle residual, Call& call) {
+  if (call.request.collective == Collective::kBarrier) return kHostDevice;
+  Reader reader;
+  reader.read(output, call.output);
+  if (is_sharded(call.request.collective)) reader.read(shards, call.shards);
+  if (!residual.is_none()) reader.read(residual, call.residual);
+  call.dtype = reader.dtype();
+  return reader.device();
+}
+
+}  // namespace bucketline::bindings

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "schedule/schedule.h"
+
+namespace bucketline {
+
+// Runs every rank's schedule on symbols instead of numbers, and returns the first fault:
+//  - a send that does not meet its receive in the same round, which would deadlock on channels
+//    without buffering, such as NCCL's;
+//  - a result that lacks an input, holds one twice, or overwrites what must stay;
+//  - two ranks that add in different orders, and so would drift apart;
+//  - a deadlock when the steps run at once under Ordering, on the host's bounded channels.
+std::optional<std::string> find_fault(Collective collective, int root,
+                                      std::span<const Schedule> schedules);
+
+}  // namespace bucketline

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "base/request.h"
+#include "base/topology.h"
+#include "schedule/algorithms/algorithms.h"
+#include "schedule/schedule.h"
+
+namespace bucketline {
+
+// One form of an algorithm. `direct` has two.
+struct Recipe {
+  Algorithm algorithm;
+  Schedule (*steps)(const Task&);
+  algorithms::Traffic (*traffic)(Collective, int);
+};
+
+std::span<const Recipe> recipes();
+
+// The form of `direct` in which a value is sent twice, however many ranks there are.
+const Recipe& compressing_recipe();
+
+// This rank's steps, with peers and shares numbered by rank.
+Schedule make_schedule(const Recipe& recipe, Collective collective, int root,
+                       const Topology& topology);
+
+// The latency and bandwidth model, in seconds. Its figures are fixed rather than measured, so that
+// all ranks choose alike, and so that two runs add in the same order.
+struct Link {
+  double latency = 0;      // of one hop
+  double per_message = 0;  // of the sender's and the receiver's time
+  double per_byte = 0;
+  double crossing = 1;  // how much more a byte costs when it does not stay on the line
+  size_t smallest_block = 0;
+  size_t largest_block = 0;
+};
+
+struct Choice {
+  const Recipe* recipe = nullptr;
+  size_t block_bytes = 0;  // a power of two times the link's smallest block
+  double seconds = 0;
+};
+
+// The fastest form of `algorithm`, or of all for `auto`, for a vector of `bytes`.
+Choice choose(Collective collective, Algorithm algorithm, size_t bytes, int world_size,
+              const Link& link);
+
+}  // namespace bucketline

@@ -1,0 +1,29 @@
+#include "schedule/schedule.h"
+
+#include <bit>
+
+namespace bucketline {
+namespace {
+
+int terms_of(const Step& step) {
+  int terms = 0;
+  for (const Operand& operand : step.operands) terms += operand.terms;
+  return terms;
+}
+
+double headroom(int terms) {
+  return std::bit_ceil(static_cast<unsigned>(terms));
+}
+
+}  // namespace
+
+double scale_of(const Operand& operand, const Step& step) {
+  return headroom(operand.terms) / headroom(terms_of(step));
+}
+
+double divisor_of(const Step& step, int world_size) {
+  const bool finishes = step.operands.size() > 1 && terms_of(step) == world_size;
+  return finishes ? world_size / headroom(world_size) : 1;
+}
+
+}  // namespace bucketline

@@ -1,0 +1,44 @@
+// The little that the native tests need: named cases, and checks that say where they failed.
+#pragma once
+
+#include <exception>
+#include <initializer_list>
+#include <iostream>
+#include <source_location>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace bucketline::testing {
+
+inline void check(bool condition, const std::string& detail = {},
+                  std::source_location where = std::source_location::current()) {
+  if (!condition) throw std::logic_error(text(where.file_name(), ":", where.line(), ": ", detail));
+}
+
+struct Case {
+  std::string_view name;
+  void (*run)();
+};
+
+// Runs the case named on the command line, or all of them.
+inline int run_cases(int argc, char** argv, std::initializer_list<Case> cases) {
+  int ran = 0;
+  int failed = 0;
+  for (const auto& [name, run] : cases) {
+    if (argc > 1 && name != argv[1]) continue;
+    ++ran;
+    try {
+      run();
+      std::cout << "ok " << name << '\n' << std::flush;
+    } catch (const std::exception& error) {
+      ++failed;
+      std::cout << "FAILED " << name << ": " << error.what() << '\n' << std::flush;
+    }
+  }
+  return ran > 0 && failed == 0 ? 0 : 1;
+}
+
+}  // namespace bucketline::testing

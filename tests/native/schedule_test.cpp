@@ -1,0 +1,124 @@
+#include <functional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "check.h"
+#include "schedule/checker.h"
+#include "schedule/model.h"
+
+namespace bucketline::testing {
+namespace {
+
+using Schedules = std::vector<Schedule>;
+
+// Three hosts whose ranks alternate, so that the line is not in rank order.
+Topology scattered(int rank, int size) {
+  Topology topology{rank, std::vector<int>(size)};
+  for (int member = 0; member < size; ++member) topology.hosts[member] = member % 3;
+  return topology;
+}
+
+Schedules all_ranks(const Recipe& recipe, Collective collective, int root, int size) {
+  Schedules schedules(size);
+  for (int rank = 0; rank < size; ++rank) {
+    schedules[rank] = make_schedule(recipe, collective, root, scattered(rank, size));
+  }
+  return schedules;
+}
+
+void every_schedule_is_right_on_1_to_64_ranks() {
+  for (const Recipe& recipe : recipes()) {
+    for (int size = 1; size <= 64; ++size) {
+      for (const Collective collective :
+           {Collective::kAllReduce, Collective::kBroadcast, Collective::kReduce,
+            Collective::kReduceScatter, Collective::kAllGather}) {
+        for (const int root :
+             is_rooted(collective) ? std::set{0, size / 2, size - 1} : std::set{0}) {
+          const auto fault =
+              find_fault(collective, root, all_ranks(recipe, collective, root, size));
+          check(!fault, text(name(recipe.algorithm), " ", name(collective), " on ", size,
+                             " ranks, root ", root, ": ", fault.value_or("")));
+        }
+      }
+    }
+  }
+}
+
+void expect_fault(Schedule (*algorithm)(const Task&), Collective collective,
+                  const std::function<void(Schedules&)>& damage, const std::string& expected) {
+  Schedules schedules(4);
+  for (int rank = 0; rank < 4; ++rank) schedules[rank] = algorithm({collective, rank, 4, 0});
+  check(!find_fault(collective, 0, schedules), "broken before the damage");
+  damage(schedules);
+  const std::string fault = find_fault(collective, 0, schedules).value_or("accepted");
+  check(fault.find(expected) != std::string::npos, text("wanted '", expected, "', got: ", fault));
+}
+
+void broken_schedules_are_rejected() {
+  using algorithms::chain;
+  using algorithms::direct_whole;
+  using algorithms::ring;
+  const Collective all_reduce = Collective::kAllReduce;
+  expect_fault(ring, all_reduce, [](Schedules& s) { s[1].steps.pop_back(); }, "never takes");
+  expect_fault(ring, all_reduce, [](Schedules& s) { s[1].steps[2].destinations = {}; }, "deadlock");
+  expect_fault(ring, all_reduce, [](Schedules& s) { s[1].steps[0].chunk = 2; }, "takes chunk");
+  expect_fault(
+      ring, all_reduce, [](Schedules& s) { s[2].steps[4].store = Buffer::kNone; }, "wrong inputs");
+  expect_fault(
+      ring, all_reduce, [](Schedules& s) { s[0].steps[2].operands[0].terms = 1; }, "miscounts");
+  expect_fault(
+      chain, Collective::kReduce, [](Schedules& s) { s[2].steps[0].store = Buffer::kOutput; },
+      "must stay");
+  expect_fault(
+      ring, Collective::kAllGather,
+      [](Schedules& s) { s[0].steps[0].operands = {local(Buffer::kOutput)}; }, "not there");
+  expect_fault(
+      direct_whole, all_reduce,
+      [](Schedules& s) { std::swap(s[3].steps[1].operands[0], s[3].steps[1].operands[2]); },
+      "different orders");
+  // Right if the channel kept the message for a round, which NCCL's do not.
+  expect_fault(direct_whole, all_reduce, [](Schedules& s) { s[0].steps[1].round = 2; }, "deadlock");
+  // Right in rounds, but every rank sends a whole message before any receives.
+  expect_fault(
+      direct_whole, all_reduce,
+      [](Schedules& s) {
+        for (Schedule& schedule : s) schedule.pipelined = false;
+      },
+      "never drains");
+}
+
+void a_ring_enters_each_host_once() {
+  const Recipe& recipe =
+      *choose(Collective::kAllReduce, Algorithm::kRing, 0, 9, {0, 0, 0, 1, 1, 1}).recipe;
+  int crossings = 0;
+  int rank = 0;
+  for (const Schedule& schedule : all_ranks(recipe, Collective::kAllReduce, 0, 9)) {
+    if (schedule.steps.front().destinations.front() % 3 != rank++ % 3) ++crossings;
+  }
+  check(crossings == 3);
+}
+
+void the_model_follows_size_and_link() {
+  const Link link{50e-6, 5e-6, 1e-9, 1.1, 4096, 1U << 20U};
+  const auto choice = [&](Collective collective, size_t bytes) {
+    return choose(collective, Algorithm::kAuto, bytes, 8, link);
+  };
+  check(choice(Collective::kAllReduce, 8).recipe->steps == algorithms::direct_whole);
+  check(choice(Collective::kAllReduce, 1U << 28U).recipe->steps == algorithms::ring);
+  // Linear Pipelining's best block, sqrt(n * 5e-6 / (6 * 1e-9)), is 118 KB and 473 KB here.
+  check(choice(Collective::kBroadcast, 1U << 24U).block_bytes == 128U << 10U);
+  check(choice(Collective::kBroadcast, 1U << 28U).block_bytes == 512U << 10U);
+}
+
+}  // namespace
+}  // namespace bucketline::testing
+
+int main(int argc, char** argv) {
+  using namespace bucketline::testing;
+  return run_cases(argc, argv,
+                   {{"right", every_schedule_is_right_on_1_to_64_ranks},
+                    {"broken", broken_schedules_are_rejected},
+                    {"hosts", a_ring_enters_each_host_once},
+                    {"model", the_model_follows_size_and_link}});
+}
