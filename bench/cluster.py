@@ -1,0 +1,245 @@
+"""Several hosts on one machine: a network namespace for each rank, joined by rate-limited links.
+
+    python -m bench.cluster --ranks 4 --gbit 1 -- python -m bucketline bench all_reduce
+
+It needs root, iproute2 and util-linux; added delay needs Debian's vde-switch and vde-wirefilter.
+The namespaces have no names and no way out. Each lives only as long as a child process, so none
+is left behind, even by SIGKILL, and several clusters can run at once.
+"""
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.processes import child, wait_for_ranks
+
+# The share of a link's rate that TCP's payload gets.
+PAYLOAD_SHARE = 1448 / 1514
+
+_SWITCH_VARIABLE = "BENCH_CLUSTER_SWITCH"
+_MAX_RANKS = 250
+
+
+class Cluster:
+    """`gbit` is each link's rate in each direction, headers included; None leaves it unlimited.
+
+    `delay_ms` is added to every packet's way from one rank to another. The program that adds it
+    counts in whole milliseconds, and two cores carry about 200 Mbit/s a link through it.
+    """
+
+    def __init__(self, ranks: int, gbit: float | None = None, delay_ms: int = 0) -> None:
+        if not 1 <= ranks <= _MAX_RANKS:
+            raise ValueError(f"ranks must be from 1 to {_MAX_RANKS}; got {ranks}")
+        if delay_ms < 0 or delay_ms != int(delay_ms):
+            raise ValueError(f"the delay must be a whole number of milliseconds; got {delay_ms}")
+        _shaping(gbit)
+        self.ranks = ranks
+        self._gbit, self._delay_ms = gbit, delay_ms
+        self._resources = contextlib.ExitStack()
+        self._hosts: list[int] = []
+        self._switch = 0
+        self._port = 29500
+
+    def __enter__(self) -> "Cluster":
+        tools = ["ip", "tc", "nsenter", "unshare", "setpriv"]
+        tools += ["vde_switch", "wirefilter"] if self._delay_ms else []
+        if missing := [tool for tool in tools if shutil.which(tool) is None]:
+            raise RuntimeError(f"the emulated cluster needs {', '.join(missing)}")
+        with self._resources:
+            self._switch = self._new_namespace()
+            _configure(self._switch, "ip", "link add switch up type bridge")
+            self._hosts = [self._new_namespace() for _ in range(self.ranks)]
+            for rank in range(self.ranks):
+                self._connect(rank)
+            self.set_rate(self._gbit)
+            self._resources = self._resources.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    def set_rate(self, gbit: float | None) -> None:
+        for rank, host in enumerate(self._hosts):
+            _limit_link(host, self._switch, rank, gbit)
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        ranks: int | None = None,
+        timeout: float = 3600,
+        capture: bool = False,
+        environment: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """Runs `command` on the first `ranks` hosts, with the variables that torchrun would set.
+
+        With `capture`, returns what each rank printed. Raises RuntimeError if any rank fails.
+        """
+        count = self.ranks if ranks is None else ranks
+        if not 1 <= count <= len(self._hosts):
+            raise ValueError(f"cannot run {count} ranks on {len(self._hosts)} running hosts")
+        self._port += 1
+        variables = {
+            **os.environ,
+            "WORLD_SIZE": str(count),
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+            "MASTER_ADDR": _address(0),
+            "MASTER_PORT": str(self._port),
+            "GLOO_SOCKET_IFNAME": "eth0",
+            "OMP_NUM_THREADS": "1",
+            # The store warns of every address that has no host name.
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+            _SWITCH_VARIABLE: str(self._switch),
+            **(environment or {}),
+        }
+        with contextlib.ExitStack() as stack:
+            processes, outputs = [], []
+            for rank, host in enumerate(self._hosts[:count]):
+                options: dict[str, Any] = {"env": {**variables, "RANK": str(rank)}}
+                if capture:
+                    options["stdout"] = stack.enter_context(tempfile.TemporaryFile("w+"))
+                    outputs.append(options["stdout"])
+                launch = child([*_inside(host), *command], stdin=subprocess.DEVNULL, **options)
+                processes.append(stack.enter_context(launch))
+            wait_for_ranks(processes, timeout)
+            for output in outputs:
+                output.seek(0)
+            return [output.read() for output in outputs]
+
+    def _new_namespace(self) -> int:
+        """Returns the id of the process that keeps the namespace alive."""
+        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        holder = self._resources.enter_context(child(command, **pipes))
+        assert holder.stdout is not None and holder.stderr is not None
+        if not holder.stdout.readline():
+            cause = holder.stderr.read().decode().strip()
+            raise RuntimeError(f"the emulated cluster needs root, to make namespaces: {cause}")
+        return holder.pid
+
+    def _connect(self, rank: int) -> None:
+        host, port = self._hosts[rank], f"port{rank}"
+        _configure(self._switch, "ip", f"link add {port} up type veth peer name eth0 netns {host}")
+        _configure(
+            host,
+            "ip",
+            f"link set eth0 address {_mac(rank)} addrgenmode none",
+            f"address add {_address(rank)}/24 dev eth0",
+            "link set eth0 up",
+            "link set lo up",
+            # Linux's neighbour table is shared by all namespaces, and limits only what it learns.
+            *(
+                f"neighbour add {_address(peer)} lladdr {_mac(peer)} dev eth0 nud permanent"
+                for peer in range(self.ranks)
+            ),
+        )
+        if self._delay_ms:
+            self._delay(rank)
+        else:
+            _configure(self._switch, "ip", f"link set {port} master switch")
+
+    def _delay(self, rank: int) -> None:
+        """Puts a delaying program between the rank's port and the switch. It needs no netem."""
+        near, far, bridge = f"near{rank}", f"far{rank}", f"join{rank}"
+        _configure(
+            self._switch,
+            "ip",
+            f"link add {bridge} up type bridge",
+            f"tuntap add {near} mode tap",
+            f"tuntap add {far} mode tap",
+            f"link set port{rank} master {bridge}",
+            f"link set {near} master {bridge} up",
+            f"link set {far} master switch up",
+        )
+        socket = Path(self._resources.enter_context(tempfile.TemporaryDirectory())) / "hub"
+        self._serve("vde_switch", "--hub", "--tap", near, "--sock", str(socket))
+        _wait_until((socket / "ctl").exists, "vde_switch")
+        # A packet crosses two links, one in each direction, so only one direction delays.
+        self._serve("wirefilter", "-v", f"{socket}:tap://{far}", "-d", f"LR{self._delay_ms:g}")
+        show = [*_inside(self._switch), "bridge", "link", "show", "dev", far]
+        _wait_until(lambda: b"forwarding" in subprocess.check_output(show), "wirefilter")
+
+    def _serve(self, *command: str) -> None:
+        # Both programs stop at the end of their input.
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        launch = child([*_inside(self._switch), *command], stdin=subprocess.PIPE, **quiet)
+        self._resources.enter_context(launch)
+
+
+def set_own_rate(gbit: float | None) -> None:
+    """Called by a rank of a cluster, changes the rate of its own link."""
+    _limit_link(os.getpid(), int(os.environ[_SWITCH_VARIABLE]), int(os.environ["RANK"]), gbit)
+
+
+def _limit_link(host: int, switch: int, rank: int, gbit: float | None) -> None:
+    for namespace, device in ((host, "eth0"), (switch, f"port{rank}")):
+        _configure(namespace, "tc", f"qdisc replace dev {device} root {_shaping(gbit)}")
+
+
+def _shaping(gbit: float | None) -> str:
+    if gbit is None:
+        return "noqueue"
+    if not 1e-4 <= gbit <= 1000:
+        raise ValueError(f"the rate must be from 0.0001 to 1000 Gbit/s; got {gbit}")
+    # The queue is long enough for TCP never to lose a packet in it.
+    return f"tbf rate {round(gbit * 1e9)}bit burst 128k limit 64m"
+
+
+def _configure(namespace: int, tool: str, *commands: str) -> None:
+    batch = [*_inside(namespace), tool, "-batch", "-"]
+    result = subprocess.run(batch, input="\n".join(commands), text=True, capture_output=True)
+    if result.returncode:
+        raise RuntimeError(f"{tool} failed on {commands[0]!r}: {' '.join(result.stderr.split())}")
+
+
+def _wait_until(is_ready: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + 10
+    while not is_ready():
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{what} did not start within 10 s")
+        time.sleep(0.02)
+
+
+def _inside(process: int) -> list[str]:
+    return ["nsenter", f"--net=/proc/{process}/ns/net", "--"]
+
+
+def _address(rank: int) -> str:
+    return f"10.77.0.{rank + 1}"
+
+
+def _mac(rank: int) -> str:
+    return f"02:00:00:00:00:{rank + 1:02x}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--gbit", type=float, help="each link's rate (default: unlimited)")
+    parser.add_argument("--delay-ms", type=int, default=0, help="from one rank to another")
+    parser.add_argument("command", nargs="+", help="what each rank runs")
+    arguments = parser.parse_args()
+    try:
+        with Cluster(arguments.ranks, arguments.gbit, arguments.delay_ms) as cluster:
+            cluster.run(arguments.command)
+    except (RuntimeError, ValueError) as error:
+        print(f"cluster: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from bench.cluster import PAYLOAD_SHARE, Cluster
+
+ROOT = Path(__file__).parents[2]
+PROBE = [sys.executable, str(Path(__file__).with_name("link_probe.py"))]
+IMPORT_BENCH = {"PYTHONPATH": str(ROOT)}
+
+
+def can_make_namespaces():
+    if not all(shutil.which(tool) for tool in ("ip", "tc", "unshare", "nsenter", "setpriv")):
+        return False
+    return subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+
+
+needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs root and iproute2")
+
+
+def probe(cluster, *arguments):
+    printed = cluster.run([*PROBE, *arguments], capture=True, timeout=60, environment=IMPORT_BENCH)
+    return json.loads(printed[1])
+
+
+def namespaces_in_use():
+    found = set()
+    for link in Path("/proc").glob("[0-9]*/ns/net"):
+        try:
+            found.add(str(link.readlink()))
+        except OSError:
+            continue  # the process has just ended
+    return found
+
+
+@needs_namespaces
+def test_links_are_no_faster_than_their_rate():
+    # A busy machine only slows a link down. The first 128 KiB of the probe's 1 MiB pass at once.
+    allowance = PAYLOAD_SHARE * 8 / 7 * 1.02
+    with Cluster(2, gbit=0.1) as cluster:
+        assert probe(cluster)["gbit"] < 0.1 * allowance
+        assert probe(cluster, "0.05")["gbit"] < 0.05 * allowance
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("wirefilter"), reason="needs vde-wirefilter")
+def test_delay_is_added_each_way():
+    with Cluster(2, delay_ms=3) as cluster:
+        assert probe(cluster)["round_trip"] > 2 * 0.003
+
+
+@needs_namespaces
+def test_each_rank_has_a_namespace_of_its_own_with_no_way_out():
+    script = 'echo "$RANK/$WORLD_SIZE $(readlink /proc/self/ns/net) $(ip route show default)"'
+    with Cluster(4) as cluster:
+        lines = [each.split() for each in cluster.run(["sh", "-c", script], ranks=3, capture=True)]
+    ranks, namespaces = zip(*lines, strict=True)
+    assert ranks == ("0/3", "1/3", "2/3")
+    assert len({*namespaces, str(Path("/proc/self/ns/net").readlink())}) == 4
+
+
+@needs_namespaces
+def test_a_failed_or_stuck_rank_ends_the_run():
+    with Cluster(2) as cluster:
+        with pytest.raises(RuntimeError, match="rank 1 exited with status 7"):
+            cluster.run(["sh", "-c", '[ "$RANK" = 1 ] && exit 7; sleep 60'])
+        with pytest.raises(RuntimeError, match=r"ranks \[0, 1\] were still running"):
+            cluster.run(["sleep", "60"], timeout=0.1)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_is_left_behind(ending):
+    script = "readlink /proc/self/ns/net /proc/$BENCH_CLUSTER_SWITCH/ns/net; exec sleep 60"
+    with subprocess.Popen(
+        [sys.executable, "-m", "bench.cluster", "--ranks", "2", "--", "sh", "-c", script],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+        # A test run in the background would pass on its habit of ignoring Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as launcher:
+        made = {launcher.stdout.readline().strip() for _ in range(4)}
+        assert len(made) == 3 and made <= namespaces_in_use()
+        os.kill(launcher.pid, ending)
+        launcher.wait(30)
+    deadline = time.monotonic() + 10
+    while made & namespaces_in_use() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not made & namespaces_in_use()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((0,), "ranks"), ((2, 0), "rate"), ((2, 1, 0.5), "whole number of milliseconds")],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Cluster(*arguments)
