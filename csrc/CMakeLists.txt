@@ -8,8 +8,26 @@ endfunction()
 
 bucketline_layer(base Threads::Threads)
 bucketline_layer(schedule bucketline_base)
+bucketline_layer(kernels bucketline_base)
+bucketline_layer(transport bucketline_base)
+bucketline_layer(control bucketline_transport)
+bucketline_layer(host bucketline_schedule bucketline_kernels bucketline_control)
+
+# Only these files get wider instructions, and they run only where the processor has them.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c")
+endif()
 
 if(BUCKETLINE_PYTHON)
   add_library(bucketline_bindings STATIC bindings/errors.cpp bindings/tensors.cpp)
   target_link_libraries(bucketline_bindings PUBLIC bucketline_base pybind11::module)
+
+  pybind11_add_module(_core NO_EXTRAS bindings/core.cpp bindings/host_communicator.cpp)
+  target_link_libraries(_core PRIVATE bucketline_bindings bucketline_host)
+  target_compile_definitions(_core PRIVATE
+    BUCKETLINE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+  install(TARGETS _core LIBRARY DESTINATION bucketline COMPONENT core)
+  add_custom_target(extensions DEPENDS _core)
 endif()

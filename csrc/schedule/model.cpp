@@ -28,7 +28,8 @@ double predict(const algorithms::Traffic& traffic, double bytes, double block, c
   const double carried = traffic.volume * bytes;
   const double messages = std::max(traffic.messages, carried / block);
   const double filling = traffic.relays * std::min(block, bytes);
-  return traffic.hops * link.latency + messages * link.per_message + (carried + filling) * per_byte;
+  return traffic.hops * link.latency + messages * link.per_message +
+         (carried + filling) * per_byte + traffic.summed * bytes * link.per_byte_summed;
 }
 
 }  // namespace
@@ -68,7 +69,8 @@ Choice choose(Collective collective, Algorithm algorithm, size_t bytes, int worl
   Choice best;
   for (const Recipe& recipe : kRecipes) {
     if (algorithm != Algorithm::kAuto && algorithm != recipe.algorithm) continue;
-    const auto traffic = recipe.traffic(scheduled_as(collective), std::max(world_size, 2));
+    auto traffic = recipe.traffic(scheduled_as(collective), std::max(world_size, 2));
+    if (!reduces(collective)) traffic.summed = 0;
     for (size_t block = link.largest_block; block >= link.smallest_block; block /= 2) {
       const double seconds =
           predict(traffic, static_cast<double>(bytes), static_cast<double>(block), link);

@@ -35,6 +35,7 @@ struct Link {
   double crossing = 1;  // how much more a byte costs when it does not stay on the line
   size_t smallest_block = 0;
   size_t largest_block = 0;
+  double per_byte_summed = 0;
 };
 
 struct Choice {

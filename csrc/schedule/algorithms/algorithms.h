@@ -14,6 +14,7 @@ struct Traffic {
   double volume = 0;    // what the busiest link carries one way, in whole vectors
   double relays = 0;    // hops that pass on block after block, and so fill a pipeline
   bool between_neighbours = false;
+  double summed = 0;  // what the busiest rank adds to its own data, in whole vectors
 };
 
 inline int levels(int size) {

@@ -40,7 +40,7 @@ Traffic chain_traffic(Collective collective, int size) {
   if (is_sharded(collective)) return ring_traffic(collective, size);
   const double passes = is_rooted(collective) ? 1 : 2;
   const double hops = passes * (size - 1);
-  return {hops, passes, passes, hops - 1, true};
+  return {hops, passes, passes, hops - 1, true, 1};
 }
 
 }  // namespace bucketline::algorithms

@@ -74,13 +74,13 @@ Schedule direct_shares(const Task& task) {
 
 Traffic direct_whole_traffic(Collective collective, int size) {
   if (is_sharded(collective)) return direct_shares_traffic(collective, size);
-  return {1, size - 1.0, size - 1.0, 0, false};
+  return {1, size - 1.0, size - 1.0, 0, false, size - 1.0};
 }
 
 Traffic direct_shares_traffic(Collective collective, int size) {
   const double phases = is_sharded(collective) ? 1 : 2;
   const double sent = is_rooted(collective) ? 2.0 * (size - 1) : phases * (size - 1);
-  return {phases, sent, sent / size, 0, false};
+  return {phases, sent, sent / size, 0, false, (size - 1.0) / size};
 }
 
 }  // namespace bucketline::algorithms

@@ -82,7 +82,7 @@ Traffic halving_doubling_traffic(Collective collective, int size) {
   const double phases = is_sharded(collective) ? 1 : 2;
   const double hops = is_rooted(collective) ? levels(size) + 1 : phases * levels(size);
   const double messages = is_rooted(collective) ? levels(size) + size - 1 : hops;
-  return {hops, messages, phases * (size - 1) / size, 0, false};
+  return {hops, messages, phases * (size - 1) / size, 0, false, (size - 1.0) / size};
 }
 
 }  // namespace bucketline::algorithms

@@ -27,7 +27,7 @@ Schedule ring(const Task& task) {
 Traffic ring_traffic(Collective collective, int size) {
   if (is_rooted(collective)) return chain_traffic(collective, size);
   const double hops = (is_sharded(collective) ? 1.0 : 2.0) * (size - 1);
-  return {hops, hops, hops / size, 0, true};
+  return {hops, hops, hops / size, 0, true, (size - 1.0) / size};
 }
 
 }  // namespace bucketline::algorithms

@@ -68,7 +68,7 @@ Schedule tree(const Task& task) {
 Traffic tree_traffic(Collective collective, int size) {
   const double height = (collective == Collective::kAllReduce ? 2.0 : 1.0) * levels(size);
   const double hops = is_sharded(collective) ? height * size : height;
-  return {hops, hops, height, 0, false};
+  return {hops, hops, height, 0, false, 1.0 * levels(size)};
 }
 
 }  // namespace bucketline::algorithms

@@ -1,0 +1,58 @@
+# Every target does its own set-up, in .venv and build/.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BUILD_DIR := build/dev
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+SET_UP := .venv/set-up
+CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DBUCKETLINE_TESTS=ON --log-level=WARNING
+
+.PHONY: build configure demo test lint format sanitized clean
+
+# The extension modules go beside the Python source, which .venv imports in place.
+build: configure
+	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target extensions
+	$(BIN)/cmake --install $(BUILD_DIR) --prefix python
+
+$(SET_UP): requirements-dev.txt constraints.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps -e . --config-settings=wheel.cmake=false
+	touch $@
+
+configure: $(SET_UP)
+	$(CONFIGURE) -B $(BUILD_DIR) -DPython_EXECUTABLE=$(BIN)/python \
+		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+
+demo: build
+	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_lm.py --compare
+
+test: build sanitized
+	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS)
+	$(BIN)/pytest
+
+sanitized: $(SET_UP)
+	$(CONFIGURE) -B build/thread -DBUCKETLINE_SANITIZE=thread $(NATIVE_ONLY)
+	$(BIN)/cmake --build build/thread -j $(JOBS) --target stress_test
+	$(CONFIGURE) -B build/address -DBUCKETLINE_SANITIZE=address,undefined $(NATIVE_ONLY)
+	$(BIN)/cmake --build build/address -j $(JOBS) --target stress_test parsers_test
+sanitized: NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
+
+lint: configure
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	sed -n 's/^ *"file": "\(.*\.cpp\)",\?$$/\1/p' $(BUILD_DIR)/compile_commands.json | sort -u | \
+		xargs -d '\n' -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD_DIR)
+
+format: $(SET_UP)
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build python/bucketline/*.so
+
+-include gpu.mk

@@ -1,0 +1,89 @@
+#include "control/messages.h"
+
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+namespace bucketline {
+namespace {
+
+constexpr uint8_t kFailureType = 3;  // after the reasons for a report
+constexpr size_t kLongestText = 4096;
+constexpr uint32_t kLongestMessage = 1U << 19U;
+
+void require(bool condition) {
+  if (!condition) throw Error("malformed control message");
+}
+
+template <typename Value>
+void put(std::string& bytes, const Value& value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+template <typename Value>
+Value take(std::string_view& bytes) {
+  Value value;
+  require(bytes.size() >= sizeof value);
+  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.remove_prefix(sizeof value);
+  return value;
+}
+
+Failure parse_failure(std::string_view body, int world_size) {
+  Failure failure{take<FailureKind>(body), {}, {}};
+  const auto count = take<uint32_t>(body);
+  require(failure.kind <= FailureKind::kTimeout && std::cmp_less_equal(count, world_size));
+  for (uint32_t i = 0; i < count; ++i) {
+    failure.ranks.push_back(take<int32_t>(body));
+    require(failure.ranks.back() >= 0 && failure.ranks.back() < world_size);
+  }
+  require(body.size() <= kLongestText);
+  failure.message = body;
+  return failure;
+}
+
+Report parse_report(uint8_t type, std::string_view body, size_t lanes) {
+  require(type < kFailureType && body.size() == lanes * sizeof(LaneView));
+  Report report{static_cast<Report::Reason>(type), {}};
+  while (!body.empty()) {
+    report.lanes.push_back(take<LaneView>(body));
+    require(report.lanes.back().call.is_valid());
+  }
+  return report;
+}
+
+}  // namespace
+
+std::string serialize(const ControlMessage& message) {
+  std::string body;
+  if (const auto* report = std::get_if<Report>(&message)) {
+    put(body, report->reason);
+    for (const LaneView& lane : report->lanes) put(body, lane);
+  } else {
+    const auto& failure = std::get<Failure>(message);
+    put(body, kFailureType);
+    put(body, failure.kind);
+    put(body, static_cast<uint32_t>(failure.ranks.size()));
+    for (const int32_t rank : failure.ranks) put(body, rank);
+    body.append(failure.message, 0, kLongestText);
+  }
+  std::string bytes;
+  put(bytes, static_cast<uint32_t>(body.size()));
+  return bytes + body;
+}
+
+std::optional<ControlMessage> MessageParser::next() {
+  std::string_view rest = pending_;
+  if (rest.size() < sizeof(uint32_t)) return std::nullopt;
+  const auto length = take<uint32_t>(rest);
+  require(length <= kLongestMessage);
+  if (rest.size() < length) return std::nullopt;
+  std::string_view body = rest.substr(0, length);
+  const auto type = take<uint8_t>(body);
+  ControlMessage message = type == kFailureType ? ControlMessage(parse_failure(body, world_size_))
+                                                : ControlMessage(parse_report(type, body, lanes_));
+  pending_.erase(0, sizeof length + length);
+  return message;
+}
+
+}  // namespace bucketline

@@ -1,0 +1,170 @@
+#include "control/monitor.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <utility>
+
+#include "base/clock.h"
+#include "base/thread.h"
+
+namespace bucketline {
+
+Monitor::Monitor(int rank, std::vector<std::string> hostnames, std::vector<Descriptor> connections,
+                 int lanes, Patience patience, std::function<void()> on_failure)
+    : lanes_(2 * static_cast<size_t>(lanes)),
+      on_failure_(std::move(on_failure)),
+      judge_(rank, std::move(hostnames), lanes_.size(), patience) {
+  const auto world_size = static_cast<int>(connections.size());
+  for (Descriptor& socket : connections) {
+    connections_.push_back({std::move(socket), {world_size, lanes_.size()}, {}});
+  }
+  thread_ = start_thread("bucketline-ctl", [this, rank] {
+    try {
+      run();
+    } catch (const std::exception& error) {
+      fail({FailureKind::kOther, text("rank ", rank, " failed: ", error.what()), {rank}});
+    }
+    connections_.clear();
+  });
+}
+
+std::optional<Failure> Monitor::failure() const {
+  if (!has_failed()) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Monitor::fail(const Failure& failure) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure_) return;
+    failure_ = failure;
+    failed_.store(true, std::memory_order_release);
+  }
+  doorbell_.ring();
+  on_failure_();
+}
+
+void Monitor::suspect(int rank, const std::string& symptom) {
+  const std::lock_guard lock(mutex_);
+  if (!suspicion_) suspicion_ = {rank, symptom};
+  doorbell_.ring();
+}
+
+std::optional<std::string> Monitor::take_warning() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(warning_, std::nullopt);
+}
+
+void Monitor::close() {
+  if (!thread_.joinable()) return;
+  closing_ = true;
+  doorbell_.ring();
+  thread_.join();
+}
+
+void Monitor::run() {
+  double before = now();
+  for (bool last = false; !last;) {
+    exchange_messages();
+    last = closing_;
+    const double time = now();
+    if (!has_failed() && !last) consult_judge(time - std::exchange(before, time));
+    if (const auto own = failure()) spread(*own);
+  }
+  for (int peer = 0; peer < std::ssize(connections_); ++peer) {
+    post(peer, report(Report::Reason::kGoodbye));
+  }
+}
+
+void Monitor::exchange_messages() {
+  std::vector<pollfd> watched;
+  watched.reserve(connections_.size() + 1);
+  for (const Connection& connection : connections_) {
+    watched.push_back({connection.socket.get(), POLLIN, 0});
+  }
+  watched.push_back({doorbell_.get(), POLLIN, 0});
+  poll(watched.data(), watched.size(), static_cast<int>(kCheckInterval * 1000));
+  if (watched.back().revents != 0) doorbell_.silence();
+  for (int peer = 0; peer < std::ssize(connections_); ++peer) {
+    if (watched[peer].revents != 0) receive_from(peer);
+    connections_[peer].flush();
+  }
+}
+
+void Monitor::receive_from(int peer) {
+  Connection& connection = connections_[peer];
+  std::array<char, 4096> bytes{};
+  const ssize_t count = recv(connection.socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (count <= 0) {
+    connection.socket = {};
+    judge_.lose(peer);
+    return;
+  }
+  connection.parser.feed({bytes.data(), static_cast<size_t>(count)});
+  try {
+    while (const auto message = connection.parser.next()) {
+      if (const auto* heard = std::get_if<Report>(&*message)) {
+        judge_.hear(peer, *heard);
+        if (heard->reason == Report::Reason::kQuestion) post(peer, report(Report::Reason::kAnswer));
+      } else if (!has_failed()) {
+        spread(std::get<Failure>(*message));
+      }
+    }
+  } catch (const Error& error) {
+    connection.socket = {};
+    spread({FailureKind::kPeer, text("rank ", peer, " sent a ", error.what()), {peer}});
+  }
+}
+
+void Monitor::consult_judge(double elapsed) {
+  std::unique_lock lock(mutex_);
+  if (suspicion_) judge_.suspect(suspicion_->first, suspicion_->second);
+  Judge::Ruling ruling = judge_.rule(elapsed, lanes_);
+  if (ruling.warning) {
+    warning_ = std::move(ruling.warning);
+    warned_at_ = now();
+  } else if (warning_ && now() > warned_at_ + 20 * kCheckInterval) {
+    std::fprintf(stderr, "bucketline: %s\n", warning_->c_str());
+    warning_.reset();
+  }
+  lock.unlock();
+  if (ruling.failure) return spread(*ruling.failure);
+  for (const int peer : ruling.ask) post(peer, report(Report::Reason::kQuestion));
+}
+
+void Monitor::Connection::flush() {
+  if (unsent.empty() || !socket) return;
+  const ssize_t count =
+      send(socket.get(), unsent.data(), unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (count > 0) unsent.erase(0, static_cast<size_t>(count));
+}
+
+void Monitor::post(int peer, const ControlMessage& message) {
+  Connection& connection = connections_[peer];
+  if (!connection.socket) return;
+  connection.unsent += serialize(message);
+  connection.flush();
+}
+
+// Every rank passes the verdict on before its own caller learns of it. Whoever sees that rank exit
+// has therefore already heard the true cause, and does not blame the messenger.
+void Monitor::spread(const Failure& failure) {
+  if (!std::exchange(has_spread_, true)) {
+    for (int peer = 0; peer < std::ssize(connections_); ++peer) post(peer, failure);
+  }
+  fail(failure);
+}
+
+Report Monitor::report(Report::Reason reason) const {
+  Report own{reason, {}};
+  for (const LaneStatus& lane : lanes_) own.lanes.push_back(lane.view());
+  return own;
+}
+
+}  // namespace bucketline

@@ -1,0 +1,119 @@
+#include "host/communicator.h"
+
+#include <utility>
+
+#include "host/tuning.h"
+
+namespace bucketline {
+namespace {
+
+Topology topology_of(const Roster& roster, bool crowded) {
+  Topology topology{roster.rank, {}, !roster.shares_memory, crowded};
+  for (const Member& member : roster.members) {
+    topology.hosts.push_back(member.host);
+    topology.over_tcp |= member.host != 0;
+  }
+  return topology;
+}
+
+std::vector<std::string> hostnames_of(const Roster& roster) {
+  std::vector<std::string> names;
+  names.reserve(roster.members.size());
+  for (const Member& member : roster.members) names.push_back(member.hostname);
+  return names;
+}
+
+}  // namespace
+
+Communicator::Communicator(Endpoint& endpoint, const Roster& roster, bool crowded,
+                           Patience patience, const WaitCheck& check)
+    : lanes_(roster.lanes),
+      topology_(topology_of(roster, crowded)),
+      link_(host_link(topology_, roster.lanes)),
+      mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
+      monitor_(roster.rank, hostnames_of(roster), std::move(mesh_.control), roster.lanes, patience,
+               [doorbell = mesh_.doorbell] { doorbell->ring(); }),
+      engine_(topology_, link_, mesh_, monitor_) {}
+
+void Communicator::refuse_forked_use() const {
+  if (is_forked_copy()) {
+    throw Error(
+        "this communicator belongs to the parent process, and a forked child cannot use it");
+  }
+}
+
+void Communicator::prepare(Operation& operation) const {
+  refuse_forked_use();
+  const Request& request = operation.call.request;
+  if (request.lane < 0 || request.lane >= lanes_ || request.root < 0 ||
+      request.root >= topology_.size()) {
+    throw ValueError(text("there is no lane ", request.lane, " or no root ", request.root));
+  }
+  if (request.algorithm == Algorithm::kNccl)
+    throw ValueError("algorithm 'nccl' needs CUDA tensors");
+  operation.call.check(topology_.rank, topology_.size());
+  operation.signature = operation.call.signature();
+}
+
+void Communicator::run(Operation& operation, const WaitCheck& check) {
+  prepare(operation);
+  engine_.run(operation, check);
+}
+
+void Communicator::submit(std::shared_ptr<Operation> operation) {
+  prepare(*operation);
+  engine_.submit(std::move(operation));
+}
+
+void Communicator::wait(const Operation& operation, const WaitCheck& check) {
+  refuse_forked_use();
+  engine_.wait(operation, check);
+}
+
+void Communicator::close(const WaitCheck& check) {
+  if (is_forked_copy()) return;
+  const auto shut_down = [this] {
+    const std::lock_guard lock(closing_);
+    engine_.stop();
+    monitor_.close();
+  };
+  try {
+    engine_.drain(check);
+  } catch (...) {
+    shut_down();
+    throw;
+  }
+  shut_down();
+}
+
+void Communicator::abort(const std::string& reason) {
+  if (is_forked_copy()) return;
+  monitor_.fail({FailureKind::kPeer, text("rank ", topology_.rank, " ", reason), {topology_.rank}});
+}
+
+Algorithm Communicator::choose_all_reduce(size_t bytes) const {
+  return choose(Collective::kAllReduce, Algorithm::kAuto, bytes, topology_.size(), link_)
+      .recipe->algorithm;
+}
+
+void Communicator::announce(int lane, const Signature& call) {
+  refuse_forked_use();
+  auto barrier = std::make_shared<Operation>();
+  barrier->call.request = {.collective = Collective::kBarrier, .lane = lane};
+  barrier->signature = call;
+  engine_.submit(std::move(barrier));
+}
+
+void Communicator::device_started(int lane, const Signature& call) {
+  monitor_.device_lane(lane).start(call);
+}
+
+void Communicator::device_finished(int lane) {
+  monitor_.device_lane(lane).finish();
+}
+
+void Communicator::suspect(const std::string& symptom) {
+  monitor_.suspect(topology_.rank, "reports: " + symptom);
+}
+
+}  // namespace bucketline

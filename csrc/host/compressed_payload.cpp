@@ -1,0 +1,120 @@
+#include "host/compressed_payload.h"
+
+#include <algorithm>
+
+#include "kernels/kernels.h"
+
+namespace bucketline {
+
+void CompressedPayload::start(const Call& call, const Program& program, size_t block_bytes) {
+  call_ = &call;
+  runs_.clear();
+  size_t cells = 0;
+  size_t elements = 0;
+  const auto add_run = [&](size_t bytes) {
+    runs_.push_back({cells, elements, bytes / size_of(call.dtype)});
+    cells += divide_up(runs_.back().elements, kCellElements);
+    elements += runs_.back().elements;
+  };
+  if (call.request.compression == Compression::kInt8) {
+    for (const Span& span : call.output.spans()) add_run(span.bytes);
+  } else {
+    add_run(call.bytes());
+  }
+  const size_t wire_bytes = cell_bytes(call.request.compression);
+  cut_ = {cells, divide_up(cells, program.chunks), block_bytes / wire_bytes, wire_bytes};
+}
+
+// Calls visit(span, offset in it, index in the batch's values, count) for the batch's elements.
+template <typename Visit>
+void CompressedPayload::for_each_piece(const SpanList& list, Batch batch, Visit visit) const {
+  const size_t element_bytes = size_of(call_->dtype);
+  const size_t begin = batch.first_cell * kCellElements;
+  const size_t end = begin + batch.cells * kCellElements;
+  auto run = std::ranges::upper_bound(runs_, batch.first_cell, {}, &Run::first_cell) - 1;
+  for (; run != runs_.end() && run->first_cell * kCellElements < end; ++run) {
+    const size_t run_begin = run->first_cell * kCellElements;
+    const size_t stop = std::min(end, run_begin + run->elements);
+    for (size_t at = std::max(begin, run_begin); at < stop;) {
+      const auto [span, offset] = list.find((run->first_element + at - run_begin) * element_bytes);
+      const size_t count = std::min(stop - at, (span->bytes - offset) / element_bytes);
+      visit(*span, offset, at - begin, count);
+      at += count;
+    }
+  }
+}
+
+void CompressedPayload::read(const SpanList& list, Batch batch, Values& values) {
+  size_t filled = 0;
+  const auto pad_to = [&](size_t index) {
+    std::fill(values.data() + filled, values.data() + index, 0);
+  };
+  for_each_piece(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
+    pad_to(index);
+    if (!span.is_contiguous()) span.gather(offset, count * size_of(call_->dtype), bounce_.data());
+    const std::byte* from = span.is_contiguous() ? span.data + offset : bounce_.data();
+    kernels().widen(call_->dtype, from, count, values.data() + index);
+    filled = index + count;
+  });
+  pad_to(batch.cells * kCellElements);
+}
+
+void CompressedPayload::write(const SpanList& list, Batch batch, const Values& values) {
+  for_each_piece(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
+    std::byte* to = span.is_contiguous() ? span.data + offset : bounce_.data();
+    kernels().narrow(call_->dtype, values.data() + index, count, to);
+    if (!span.is_contiguous()) span.scatter(offset, count * size_of(call_->dtype), bounce_.data());
+  });
+}
+
+// A peer's message, or without one this rank's own values with the error carried over.
+void CompressedPayload::read_operand(const std::byte* message, Batch batch, Values& values) {
+  if (message != nullptr) {
+    kernels().decode(call_->request.compression, message, batch.cells, values.data());
+    return;
+  }
+  read(call_->output, batch, values);
+  if (call_->residual.bytes() == 0) return;
+  read(call_->residual, batch, carried_);
+  kernels().add(carried_.data(), batch.cells, values.data());
+}
+
+void CompressedPayload::produce_batch(const Action& action, std::span<const std::byte*> inputs,
+                                      Batch batch, std::byte* encoded) {
+  const Kernels& kernel = kernels();
+  read_operand(inputs.front(), batch, sum_);
+  if (action.read == Buffer::kNone) return write(call_->output, batch, sum_);
+
+  for (const std::byte* message : inputs.subspan(1)) {
+    read_operand(message, batch, operand_);
+    kernel.add(operand_.data(), batch.cells, sum_.data());
+  }
+  const float divisor = call_->request.op == ReduceOp::kAvg ? static_cast<float>(inputs.size()) : 1;
+  if (divisor != 1) kernel.divide(divisor, batch.cells, sum_.data());
+  kernel.encode(call_->request.compression, sum_.data(), batch.cells, encoded);
+
+  const bool keeps_error = call_->residual.bytes() != 0;
+  if (action.store == Buffer::kNone && !keeps_error) return;
+  kernel.decode(call_->request.compression, encoded, batch.cells, operand_.data());
+  if (action.store != Buffer::kNone) write(call_->output, batch, operand_);
+  if (keeps_error) {
+    // The error of an average joins the next sum, which will be divided again.
+    kernel.keep_error(operand_.data(), divisor, batch.cells, sum_.data());
+    write(call_->residual, batch, sum_);
+  }
+}
+
+const std::byte* CompressedPayload::produce(const Block& block, std::span<const std::byte*> inputs,
+                                            std::byte* slot) {
+  for (size_t at = 0; at < block.length; at += kBatchCells) {
+    const Batch batch{block.offset + at, std::min(kBatchCells, block.length - at)};
+    produce_batch(block.action, inputs, batch,
+                  slot == nullptr ? nullptr : slot + at * cut_.wire_bytes);
+    for (const std::byte*& message : inputs) {
+      if (message != nullptr) message += batch.cells * cut_.wire_bytes;
+    }
+  }
+  return slot;
+}
+
+}  // namespace bucketline

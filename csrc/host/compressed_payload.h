@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "base/call.h"
+#include "base/codec_format.h"
+#include "host/payload.h"
+
+namespace bucketline {
+
+// Data that travels encoded, on the schedule of compressing_recipe(). Its unit is the cell.
+// A value is rounded when it goes to its share's owner, and the sum once more. The owner adopts the
+// decoded sum, so that all ranks end with the same bits.
+class CompressedPayload final : public Payload {
+ public:
+  void start(const Call& call, const Program& program, size_t block_bytes);
+
+  std::byte* landing_place(const Block& /*block*/) const override { return nullptr; }
+  const std::byte* produce(const Block& block, std::span<const std::byte*> inputs,
+                           std::byte* slot) override;
+
+ private:
+  // Few enough cells that all the passes over them stay in the first-level cache.
+  static constexpr size_t kBatchCells = 8;
+  using Values = std::array<float, kBatchCells * kCellElements>;
+
+  // Elements that start a new cell and then fill cell after cell.
+  struct Run {
+    size_t first_cell;
+    size_t first_element;
+    size_t elements;
+  };
+  struct Batch {
+    size_t first_cell;
+    size_t cells;
+  };
+
+  template <typename Visit>
+  void for_each_piece(const SpanList& list, Batch batch, Visit visit) const;
+  void read(const SpanList& list, Batch batch, Values& values);
+  void write(const SpanList& list, Batch batch, const Values& values);
+  void read_operand(const std::byte* message, Batch batch, Values& values);
+  void produce_batch(const Action& action, std::span<const std::byte*> inputs, Batch batch,
+                     std::byte* encoded);
+
+  const Call* call_ = nullptr;
+  std::vector<Run> runs_;
+  alignas(64) Values sum_{};
+  alignas(64) Values operand_{};
+  alignas(64) Values carried_{};
+  alignas(64) std::array<std::byte, kBatchCells * kCellElements * sizeof(double)> bounce_{};
+};
+
+}  // namespace bucketline

@@ -1,0 +1,105 @@
+#include "host/lane.h"
+
+#include <utility>
+
+#include "base/clock.h"
+
+namespace bucketline {
+
+Lane::Lane(const Topology& topology, const Link& link,
+           std::vector<std::unique_ptr<Channel>> channels, LaneStatus& status)
+    : topology_(topology),
+      link_(link),
+      channels_(std::move(channels)),
+      status_(status),
+      plain_(link.largest_block) {
+  agreement_.request.collective = Collective::kBarrier;
+}
+
+Operation& Lane::pop() {
+  Operation& operation = *queue_.front();
+  queue_.pop_front();
+  return operation;
+}
+
+const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decision& last) {
+  if (last.program != nullptr && last.request == request && last.bytes == bytes) return last;
+  Choice choice = choose(request.collective, request.algorithm, bytes, topology_.size(), link_);
+  if (request.compression != Compression::kNone) {
+    choice = {&compressing_recipe(), link_.largest_block};
+  }
+  const std::tuple key{choice.recipe, request.collective, request.root};
+  auto known = programs_.find(key);
+  if (known == programs_.end()) {
+    const Schedule schedule =
+        make_schedule(*choice.recipe, request.collective, request.root, topology_);
+    known = programs_.try_emplace(key, schedule, channels_).first;
+  }
+  last = {request, bytes, &known->second, choice.block_bytes};
+  return last;
+}
+
+void Lane::start(const Call& call, Decision& last) {
+  const Decision& decision = decide(call.request, call.bytes(), last);
+  if (shrinks(call.request.compression, call.dtype)) {
+    compressed_.start(call, *decision.program, decision.block_bytes);
+    executor_.start(*decision.program, compressed_, tag_);
+  } else {
+    plain_.start(call, *decision.program, decision.block_bytes);
+    executor_.start(*decision.program, plain_, tag_);
+  }
+}
+
+Progress Lane::advance_stages() {
+  Operation& operation = *queue_.front();
+  if (stage_ == Stage::kNotStarted) {
+    if (operation.hold) operation.started_at = now();
+    tag_ = operation.signature.tag(status_.finished());
+    status_.start(operation.signature);
+    // In the other collectives every rank hears from all, so a mismatch stops them all. Here a
+    // barrier with the call's tag goes first, or some ranks would succeed.
+    const bool agrees_first = is_rooted(operation.call.request.collective);
+    stage_ = agrees_first ? Stage::kAgreeing : Stage::kRunning;
+    start(agrees_first ? agreement_ : operation.call,
+          agrees_first ? agreement_decision_ : last_decision_);
+  }
+  const Progress progress = executor_.advance();
+  if (progress != Progress::kFinished) return progress;
+  if (stage_ == Stage::kAgreeing) {
+    stage_ = Stage::kRunning;
+    start(operation.call, last_decision_);
+    return Progress::kMoved;
+  }
+  if (operation.hold) operation.finished_at = now();
+  stage_ = Stage::kNotStarted;
+  status_.finish();
+  return Progress::kFinished;
+}
+
+Progress Lane::advance() {
+  if (queue_.empty() || stage_ == Stage::kHalted) return Progress::kNone;
+  try {
+    const Progress progress = advance_stages();
+    if (progress == Progress::kMoved) status_.moved();
+    return progress;
+  } catch (const ChannelFault&) {
+    stage_ = Stage::kHalted;
+    throw;
+  }
+}
+
+void Lane::arm(std::vector<pollfd>& descriptors) {
+  if (stage_ != Stage::kAgreeing && stage_ != Stage::kRunning) return;
+  for (Channel* channel : executor_.channels()) {
+    if (channel->is_waiting()) status_.wait_on(channel->peer());
+    channel->arm(descriptors);
+  }
+}
+
+void Lane::disarm() {
+  for (const auto& channel : channels_) {
+    if (channel) channel->disarm();
+  }
+}
+
+}  // namespace bucketline

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "base/topology.h"
+#include "control/status.h"
+#include "host/compressed_payload.h"
+#include "host/executor.h"
+#include "host/operation.h"
+#include "host/plain_payload.h"
+#include "schedule/model.h"
+
+namespace bucketline {
+
+// An ordered queue of operations with channels of its own. Only the engine's driver touches it.
+class Lane {
+ public:
+  Lane(const Topology& topology, const Link& link, std::vector<std::unique_ptr<Channel>> channels,
+       LaneStatus& status);
+
+  void push(Operation& operation) { queue_.push_back(&operation); }
+  bool is_idle() const { return queue_.empty(); }
+  Operation& pop();
+
+  // Works on the oldest operation. After a ChannelFault the lane stands still, so that the control
+  // path can see where.
+  Progress advance();
+
+  void arm(std::vector<pollfd>& descriptors);
+  void disarm();
+
+ private:
+  enum class Stage : uint8_t { kNotStarted, kAgreeing, kRunning, kHalted };
+  struct Decision {
+    Request request;
+    size_t bytes = 0;
+    const Program* program = nullptr;
+    size_t block_bytes = 0;
+  };
+
+  const Decision& decide(const Request& request, size_t bytes, Decision& last);
+  void start(const Call& call, Decision& last);
+  Progress advance_stages();
+
+  const Topology& topology_;
+  Link link_;
+  std::vector<std::unique_ptr<Channel>> channels_;
+  LaneStatus& status_;
+
+  std::deque<Operation*> queue_;
+  Stage stage_ = Stage::kNotStarted;
+  uint64_t tag_ = 0;
+  Executor executor_;
+
+  std::map<std::tuple<const Recipe*, Collective, int>, Program> programs_;
+  Decision last_decision_;
+  Decision agreement_decision_;
+  Call agreement_;
+  PlainPayload plain_;
+  CompressedPayload compressed_;
+};
+
+}  // namespace bucketline

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "host/program.h"
+
+namespace bucketline {
+
+// Blocks that a step handles in one tile. More would break Ordering's promise.
+inline constexpr size_t kChunkBlocks = Channel::kSlots / Ordering::kChunksPerChannel;
+
+// How a call's vector is cut, in the payload's own units.
+struct Cut {
+  size_t total = 0;
+  size_t share = 0;
+  size_t block = 0;
+  size_t wire_bytes = 1;  // of one unit
+};
+
+// One action's work on one block.
+struct Block {
+  const Action& action;
+  size_t index;   // among the blocks of its share
+  size_t offset;  // units from the start of the vector
+  size_t length;
+};
+
+constexpr size_t divide_up(size_t amount, size_t divisor) {
+  return (amount + divisor - 1) / divisor;
+}
+
+// What the executor leaves to the data: how it is cut, and how a block's result comes about.
+class Payload {
+ public:
+  virtual ~Payload() = default;
+
+  const Cut& cut() const { return cut_; }
+
+  // Where the block's one incoming message would be stored as it is, or null.
+  virtual std::byte* landing_place(const Block& block) const = 0;
+
+  // Combines and stores. `inputs` holds the received messages, and may be changed. Returns the
+  // bytes to send, which it may have written to `slot`, the last destination's.
+  virtual const std::byte* produce(const Block& block, std::span<const std::byte*> inputs,
+                                   std::byte* slot) = 0;
+
+ protected:
+  Cut cut_;
+};
+
+}  // namespace bucketline

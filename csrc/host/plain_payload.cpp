@@ -1,0 +1,110 @@
+#include "host/plain_payload.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace bucketline {
+
+void PlainPayload::start(const Call& call, const Program& program, size_t block_bytes) {
+  constexpr size_t kCacheLine = 64;
+  call_ = &call;
+  reducer_ = kernels().reducer(call.dtype, call.request.op);
+  const size_t total = call.bytes();
+  const size_t even_share = program.chunks == 1 ? total : divide_up(total, program.chunks);
+  const bool sharded = is_sharded(call.request.collective);
+  cut_ = {total, sharded ? even_share : divide_up(even_share, kCacheLine) * kCacheLine,
+          block_bytes};
+  if (program.keeps_partial_sums && !partial_memory_) {
+    const size_t bytes = program.chunks * kChunkBlocks * slot_bytes_;
+    partial_memory_ = std::make_unique<Mapping>(bytes);
+    partial_ = SpanList(partial_memory_->data(), bytes);
+  }
+}
+
+PlainPayload::Region PlainPayload::region_of(Buffer buffer, const Block& block) const {
+  if (buffer == Buffer::kNone) return {};
+  if (buffer == Buffer::kPartial) {
+    const size_t place = block.action.chunk * kChunkBlocks + block.index % kChunkBlocks;
+    return {&partial_, place * cut_.block};
+  }
+  const SpanList& list = buffer == Buffer::kInput ? call_->input() : call_->output;
+  const bool holds_one_share = list.bytes() < cut_.total;
+  return {&list, holds_one_share ? block.index * cut_.block : block.offset};
+}
+
+std::byte* PlainPayload::landing_place(const Block& block) const {
+  return region_of(block.action.store, block).address(block.length);
+}
+
+void PlainPayload::combine(const Action& action, std::span<const std::byte*> inputs,
+                           std::byte* stored, std::byte* sent, size_t bytes) const {
+  if (inputs.size() > 1) {
+    reducer_({inputs.data(), inputs.size(), action.scales.data(), action.divisor,
+              stored != nullptr ? stored : sent, stored != nullptr ? sent : nullptr, bytes});
+    return;
+  }
+  for (std::byte* copy : {stored, sent}) {
+    if (copy != nullptr && copy != inputs.front()) std::memcpy(copy, inputs.front(), bytes);
+  }
+}
+
+const std::byte* PlainPayload::produce(const Block& block, std::span<const std::byte*> inputs,
+                                       std::byte* slot) {
+  if (block.length == 0) return slot;
+  const Action& action = block.action;
+  const std::byte* own = region_of(action.read, block).address(block.length);
+  std::byte* stored = region_of(action.store, block).address(block.length);
+  if (action.read != Buffer::kNone) inputs[action.local_operand] = own;
+
+  // A result that lies whole somewhere anyway is sent from there. But one that has to be computed
+  // goes straight into a slot that the peer reads, to save a copy.
+  const std::byte* result = inputs.size() == 1 ? inputs.front() : nullptr;
+  if (result == nullptr && slot != nullptr && !action.destinations.back().channel->lends_slots()) {
+    result = stored;
+  }
+  std::byte* sent = result == nullptr ? slot : nullptr;
+
+  if ((own != nullptr || action.read == Buffer::kNone) &&
+      (stored != nullptr || action.store == Buffer::kNone)) {
+    combine(action, inputs, stored, sent, block.length);
+  } else {
+    combine_fragments(block, inputs, sent);
+  }
+  return result != nullptr ? result : slot;
+}
+
+// For a block that crosses from one tensor into the next, or lies in a strided one.
+void PlainPayload::combine_fragments(const Block& block, std::span<const std::byte*> inputs,
+                                     std::byte* sent) {
+  const Action& action = block.action;
+  const Region read = region_of(action.read, block);
+  const Region store = region_of(action.store, block);
+  for (size_t at = 0; at < block.length;) {
+    size_t bytes = block.length - at;
+    const auto locate = [&](const Region& region) -> SpanList::Place {
+      if (region.list == nullptr) return {nullptr, 0};
+      const SpanList::Place place = region.list->find(region.offset + at);
+      bytes = std::min(bytes, place.span->bytes - place.offset);
+      if (!place.span->is_contiguous()) bytes = std::min(bytes, bounce_.size());
+      return place;
+    };
+    const auto address = [this](const SpanList::Place& place) -> std::byte* {
+      if (place.span == nullptr) return nullptr;
+      return place.span->is_contiguous() ? place.span->data + place.offset : bounce_.data();
+    };
+    const SpanList::Place source = locate(read);
+    const SpanList::Place target = locate(store);
+
+    if (source.span != nullptr) inputs[action.local_operand] = address(source);
+    if (address(source) == bounce_.data())
+      source.span->gather(source.offset, bytes, bounce_.data());
+    combine(action, inputs, address(target), sent == nullptr ? nullptr : sent + at, bytes);
+    if (address(target) == bounce_.data())
+      target.span->scatter(target.offset, bytes, bounce_.data());
+
+    for (const std::byte*& input : inputs) input += bytes;
+    at += bytes;
+  }
+}
+
+}  // namespace bucketline

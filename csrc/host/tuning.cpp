@@ -1,0 +1,61 @@
+#include "host/tuning.h"
+
+#include <algorithm>
+
+#include "host/payload.h"
+#include "transport/channel.h"
+
+namespace bucketline {
+namespace {
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kSmallestBlock = 4 * kKiB;
+// For up to 8 ranks. Larger jobs seldom use all their channels, and untouched slots cost nothing.
+constexpr size_t kMemoryBudget = 28 * kKiB * kKiB;
+constexpr int kBudgetedRanks = 8;
+
+size_t fit_slot(size_t wanted, const Topology& topology, int lanes) {
+  const auto ranks = static_cast<size_t>(std::min(topology.size(), kBudgetedRanks));
+  const size_t slots = lanes * ((ranks - 1) * 2 * Channel::kSlots + ranks * kChunkBlocks);
+  while (wanted > kSmallestBlock && wanted * slots > kMemoryBudget) wanted /= 2;
+  return wanted;
+}
+
+double knob(const char* name, double fallback) {
+  const char* value = getenv(name);
+  return value ? atof(value) : fallback;
+}
+
+}  // namespace
+
+Link host_link(const Topology& topology, int lanes) {
+  if (topology.over_tcp) {
+    // Off the line, every rank of a host sends through its one network card, and flows collide.
+    const bool several_hosts = topology.most_ranks_on_a_host() < topology.size();
+    const double sharing = several_hosts ? topology.most_ranks_on_a_host() : 1;
+    return {.latency = 20e-6,
+            .per_message = 8e-6,
+            .per_byte = several_hosts ? 1e-9 : 0.4e-9,
+            .crossing = topology.size() > 2 ? 1.05 * sharing : 1,
+            .smallest_block = kSmallestBlock,
+            .largest_block = fit_slot(knob("BL_TSLOT", 256) * kKiB, topology, lanes),
+            .per_byte_summed = 0.1e-9};
+  }
+  return {.latency = topology.crowded ? 4e-6 : 0.3e-6,
+          .per_message = 0.1e-6,
+          .per_byte = 0.1e-9,
+          .crossing = 1,
+          .smallest_block = kSmallestBlock,
+          .largest_block = fit_slot(knob("BL_SLOT", 64) * kKiB, topology, lanes),
+          .per_byte_summed = knob("BL_SUM", 0.1) * 1e-9};
+}
+
+Spin spin_while_awaited(const Topology& topology) {
+  return topology.crowded ? Spin{0, knob("BL_YIELD", 50) * 1e-6} : Spin{20e-6, 1e-3};
+}
+
+Spin spin_in_background(const Topology& topology) {
+  return topology.crowded ? Spin{} : Spin{10e-6, 10e-6};
+}
+
+}  // namespace bucketline

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/topology.h"
+#include "schedule/model.h"
+
+namespace bucketline {
+
+// The model's figures for this job. Its largest block is the size of a channel's slot, chosen so
+// that all lanes' slots and scratch stay within the memory budget.
+Link host_link(const Topology& topology, int lanes);
+
+// How long a thread that has nothing to do keeps looking before it sleeps, in seconds.
+struct Spin {
+  double busy = 0;      // without giving up the core
+  double yielding = 0;  // in all
+};
+
+Spin spin_while_awaited(const Topology& topology);
+Spin spin_in_background(const Topology& topology);
+
+}  // namespace bucketline

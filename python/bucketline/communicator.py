@@ -1,0 +1,319 @@
+"""Collectives on tensors, in place."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler
+
+from bucketline import _core, options, rendezvous
+from bucketline.errors import Error
+
+if TYPE_CHECKING:
+    from bucketline.gpu import GpuPath
+
+Tensors = torch.Tensor | Sequence[torch.Tensor]
+Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
+# The collective, op, algorithm, compression, root and lane of a call, as the caller gave them.
+_Options = tuple[str, object, object, object, object, object]
+
+_TORCH_OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
+
+
+class Work(Protocol):
+    """An asynchronous collective."""
+
+    def is_completed(self) -> bool: ...
+    def wait(self) -> None: ...
+
+
+class _Paths:
+    """What a communicator has to close. Its finalizer holds this, and not the communicator."""
+
+    def __init__(self, host: _core.Communicator) -> None:
+        self.host: _core.Communicator | None = host
+        self.gpu: GpuPath | None = None
+        self.gpu_device = -1
+
+    def close(self, cause: BaseException | None = None) -> None:
+        host, gpu, self.host, self.gpu = self.host, self.gpu, None, None
+        if host is None:
+            return
+        # After an exception the other ranks may never match what is pending.
+        if cause is not None and host.is_busy():
+            host.abort(f"left after {type(cause).__name__}: {cause}")
+        try:
+            if gpu is not None:
+                gpu.close(cause is not None)
+        finally:
+            host.close()
+
+    def close_unattended(self) -> None:
+        self.close(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
+
+
+class Communicator:
+    """Collectives between the ranks of a process group, which all create it together.
+
+    A collective takes one tensor, or a list that it treats as one fused buffer. All ranks must make
+    the same calls on a lane in the same order. With `async_op=True` a call returns a handle with
+    `wait()` and `is_completed()`, and its tensors belong to the collective until then.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        lanes: int = 2,
+        transport: str = "auto",
+        timeout: float | timedelta = 600,
+    ) -> None:
+        self._connect({}, process_group, lanes, transport, timeout)
+
+    @classmethod
+    def _agreeing(
+        cls,
+        settings: Mapping[str, object],
+        process_group: dist.ProcessGroup | None,
+        *,
+        lanes: int,
+        transport: str,
+        timeout: float | timedelta,
+    ) -> "Communicator":
+        """A communicator whose set-up also fails unless all ranks pass equal `settings`."""
+        communicator = cls.__new__(cls)
+        communicator._connect(settings, process_group, lanes, transport, timeout)
+        return communicator
+
+    def _connect(
+        self,
+        settings: Mapping[str, object],
+        process_group: object,
+        lanes: object,
+        transport: object,
+        timeout: object,
+    ) -> None:
+        self._lanes = options.check_integer("lanes", lanes, 1, options.MAX_LANES)
+        self._transport = options.check_choice("transport", transport, options.TRANSPORTS)
+        self._timeout = options.check_timeout(timeout)
+        group = rendezvous.resolve_group(process_group)
+        self._rank, self._world_size = group.rank(), group.size()
+        connection = rendezvous.connect(
+            group,
+            lanes=self._lanes,
+            transport=self._transport,
+            timeout=self._timeout,
+            settings=settings,
+        )
+        self._board, self._places = connection.board, connection.places
+        self._hosts = tuple(place.host for place in connection.places)
+        self._requests: dict[_Options, _core.Request] = {}
+        self._paths = _Paths(connection.native)
+        self._gpu_set_up = threading.Lock()
+        self._finalizer = weakref.finalize(self, self._paths.close_unattended)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    def all_reduce(
+        self,
+        tensors: Tensors,
+        *,
+        op: Op = "sum",
+        algorithm: str = "auto",
+        compression: str | None = None,
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Leaves the reduction on every rank, with the same bits."""
+        call = ("all_reduce", op, algorithm, compression, 0, lane)
+        return self._run(call, tensors, None, None, async_op)
+
+    def broadcast(
+        self,
+        tensors: Tensors,
+        *,
+        root: int = 0,
+        algorithm: str = "auto",
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Copies the root's tensors to every rank."""
+        call = ("broadcast", "sum", algorithm, None, root, lane)
+        return self._run(call, tensors, None, None, async_op)
+
+    def reduce(
+        self,
+        tensors: Tensors,
+        *,
+        root: int = 0,
+        op: Op = "sum",
+        algorithm: str = "auto",
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Leaves the reduction on the root. The other ranks' tensors stay as they are."""
+        return self._run(("reduce", op, algorithm, None, root, lane), tensors, None, None, async_op)
+
+    def reduce_scatter(
+        self,
+        output: Tensors,
+        input: Tensors,
+        *,
+        op: Op = "sum",
+        algorithm: str = "auto",
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Reduces `input`, and leaves share r of the result in rank r's `output`."""
+        call = ("reduce_scatter", op, algorithm, None, 0, lane)
+        return self._run(call, output, input, None, async_op)
+
+    def all_gather(
+        self,
+        output: Tensors,
+        input: Tensors,
+        *,
+        algorithm: str = "auto",
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Fills `output` with every rank's `input`, in the order of the ranks."""
+        call = ("all_gather", "sum", algorithm, None, 0, lane)
+        return self._run(call, output, input, None, async_op)
+
+    def barrier(
+        self, *, algorithm: str = "auto", lane: int = 0, async_op: bool = False
+    ) -> Work | Any:
+        """Ends once every rank has reached it on this lane."""
+        if (gpu := self._paths.gpu) is not None:
+            algorithm = "auto" if algorithm == "nccl" else algorithm
+            if not async_op:
+                gpu.drain()
+        return self._run(("barrier", "sum", algorithm, None, 0, lane), None, None, None, async_op)
+
+    def close(self) -> None:
+        """Waits for pending collectives, then frees everything. Later calls raise."""
+        self._finalizer.detach()
+        self._paths.close()
+
+    def __enter__(self) -> "Communicator":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._finalizer.detach()
+        self._paths.close(error)
+
+    def __repr__(self) -> str:
+        closed = ", closed" if self._paths.host is None else ""
+        return f"<Communicator: rank {self._rank} of {self._world_size}{closed}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Communicator cannot be copied or pickled; create one in each process")
+
+    def _all_reduce_with_feedback(
+        self,
+        tensors: Tensors,
+        residuals: Tensors,
+        *,
+        op: Op,
+        compression: str | None,
+        lane: int,
+        async_op: bool,
+    ) -> Work | Any:
+        """Adds `residuals` to the inputs, and leaves this call's rounding errors in them."""
+        call = ("all_reduce", op, "direct", compression, 0, lane)
+        return self._run(call, tensors, None, residuals, async_op)
+
+    def _choose(self, nbytes: int) -> str:
+        """The algorithm that `auto` takes for an all-reduce on the host."""
+        return self._host().choose(nbytes)
+
+    def _abort(self, reason: str) -> None:
+        """Fails the communicator on all ranks."""
+        if self._paths.host is not None:
+            self._paths.host.abort(f"gave up: {reason}")
+
+    def _host(self) -> _core.Communicator:
+        if self._paths.host is None:
+            raise Error("the communicator is closed")
+        return self._paths.host
+
+    def _run(
+        self, call: _Options, output: object, shards: object, residual: object, async_op: bool
+    ) -> Any:
+        try:
+            # 1.0 and True would find the entry for 1.
+            request = self._requests[call] if type(call[4]) is type(call[5]) is int else None
+        except (KeyError, TypeError):
+            request = None
+        request = request or self._check_options(call)
+        host = self._paths.host or self._host()
+        if async_op is False and not profiler._is_profiler_enabled:
+            outcome: object = host.run(request, output, shards, residual)
+            if outcome is None:
+                return None
+        elif not isinstance(async_op, bool):
+            raise TypeError(f"async_op must be True or False; got {async_op!r}")
+        elif profiler._is_profiler_enabled:
+            with profiler.record_function(f"bucketline::{call[0]}"):
+                outcome = (host.submit if async_op else host.run)(request, output, shards, residual)
+        else:
+            outcome = host.submit(request, output, shards, residual)
+        if isinstance(outcome, int):
+            return self._gpu(outcome).run(request, output, shards, residual, async_op)
+        return outcome
+
+    def _check_options(self, call: _Options) -> _core.Request:
+        collective, op, algorithm, compression, root, lane = call
+        if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
+            op = op.op
+        if isinstance(op, dist.ReduceOp.RedOpType):
+            op = _TORCH_OPS.get(op.name, str(op))
+        algorithm = options.check_choice("algorithm", algorithm, options.ALGORITHMS)
+        request = _core.Request(
+            collective,
+            options.check_choice("op", op, options.OPS),
+            algorithm,
+            options.check_compression(compression, algorithm) or "none",
+            options.check_integer("root", root, 0, self._world_size - 1),
+            options.check_integer("lane", lane, 0, self._lanes - 1),
+        )
+        self._requests[call] = request
+        return request
+
+    def _gpu(self, device: int) -> "GpuPath":
+        paths = self._paths
+        with self._gpu_set_up:
+            if paths.gpu is None:
+                from bucketline.gpu import GpuPath
+
+                paths.gpu = GpuPath(
+                    host=self._host(),
+                    rank=self._rank,
+                    hosts=self._hosts,
+                    lanes=self._lanes,
+                    timeout=self._timeout,
+                    device=device,
+                    exchange=self._board.exchange,
+                )
+                paths.gpu_device = device
+        if device != paths.gpu_device:
+            raise ValueError(f"this communicator serves cuda:{paths.gpu_device}; got cuda:{device}")
+        return paths.gpu

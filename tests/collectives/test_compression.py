@@ -1,0 +1,107 @@
+"""The codecs keep the error bounds that docs/algorithms.md states."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from reference import FLOATS, assert_same_bits_everywhere, noise
+
+from bucketline import Communicator
+from ranks import run_ranks
+
+CODECS = ("fp16", "bf16", "int8")
+
+
+def _rounding_bound(codec, values):
+    """The most that encoding one tensor once can change each element."""
+    if codec == "fp16":
+        return (values.abs() * 2**-11).clamp(min=2**-25)
+    if codec == "bf16":
+        return values.abs() * 2**-8
+    cells = torch.nn.functional.pad(values.abs(), (0, -len(values) % 256)).view(-1, 256)
+    return (cells.amax(dim=1) / 254).repeat_interleave(256)[: len(values)]
+
+
+def _bounds(transport):
+    with Communicator(transport=transport) as comm:
+        size, chance = comm.world_size, random.Random(7)
+        for seed, (codec, dtype, op) in enumerate(
+            itertools.product(CODECS, FLOATS, ["sum", "avg"])
+        ):
+            counts = chance.choices([1, 5, 255, 256, 257, 3000, 150_001], k=chance.randint(1, 5))
+            scales = [10 ** chance.uniform(-3, 2) for _ in counts]
+            inputs = [
+                [(noise(100 * seed + rank, count) * scale).to(dtype) for rank in range(size)]
+                for count, scale in zip(counts, scales, strict=True)
+            ]
+            tensors = [torch.stack([ranks[comm.rank]] * 2, dim=1)[:, 0] for ranks in inputs]
+            tensors[0] = tensors[0].contiguous()
+            comm.all_reduce(tensors, op=op, compression=codec)
+            assert_same_bits_everywhere(comm, torch.cat(tensors))
+
+            divisor, precision = size if op == "avg" else 1, torch.finfo(dtype)
+            for result, ranks in zip(tensors, inputs, strict=True):
+                exact = sum(values.double() for values in ranks) / divisor
+                first = sum(_rounding_bound(codec, values.double()) for values in ranks) / divisor
+                second = _rounding_bound(codec, exact.abs() + first)
+                stored = (exact.abs() + first + second + precision.tiny) * precision.eps
+                bound = 1.001 * (first + second) + stored
+                assert ((result - exact).abs() <= bound).all(), (codec, dtype, op)
+
+
+@pytest.mark.parametrize(("world_size", "transport"), [(2, "shm"), (3, "tcp"), (5, "shm")])
+def test_a_value_is_rounded_at_most_twice(world_size, transport):
+    run_ranks(world_size, _bounds, transport)
+
+
+def _special_values():
+    with Communicator() as comm:
+        small, large = torch.full((3,), 1e-6), torch.full((100,), 1e4)
+        comm.all_reduce([large, small], op="avg", compression="int8")
+        assert torch.allclose(small, torch.tensor(1e-6), rtol=1e-5, atol=0)
+
+        for codec, poison in itertools.product(CODECS, [torch.inf, -torch.inf, torch.nan]):
+            tensor, residual = torch.full((3000,), 1.0), torch.zeros(3000)
+            # In every rank's share, whoever owns it.
+            if comm.rank == 1:
+                tensor[[0, 1500, 2999]] = poison
+            comm._all_reduce_with_feedback(
+                tensor, residual, op="avg", compression=codec, lane=0, async_op=False
+            )
+            assert not tensor[[0, 1500, 2999]].isfinite().any()
+            assert torch.allclose(tensor[256:1280], torch.tensor(1.0))
+            assert residual.isfinite().all()
+            assert_same_bits_everywhere(comm, tensor)
+
+        for codec in CODECS:
+            zeros, lossy = torch.zeros(700), noise(0, 700)
+            comm.all_reduce([zeros, torch.empty(0), lossy], op="avg", compression=codec)
+            assert not zeros.any()
+            assert not torch.equal(lossy, noise(0, 700))
+            comm.all_reduce(torch.empty(0), compression=codec)
+
+
+def test_small_neighbours_zeros_and_non_finite_values():
+    run_ranks(3, _special_values)
+
+
+def _error_feedback():
+    with Communicator() as comm:
+        for codec in CODECS:
+            delivered, residual = torch.zeros(5000).double(), torch.zeros(5000)
+            for _ in range(20):
+                tensor = noise(comm.rank, 5000)
+                comm._all_reduce_with_feedback(
+                    tensor, residual, op="avg", compression=codec, lane=0, async_op=False
+                )
+                delivered += tensor
+            # Whatever has not been delivered is still owed, in the residuals.
+            owed, exact = residual.double(), noise(comm.rank, 5000).double() * 20
+            comm.all_reduce([owed, exact], op="avg")
+            assert owed.abs().max() > 1e-4
+            assert (delivered + owed - exact).abs().max() < 1e-5
+
+
+def test_error_feedback_loses_nothing():
+    run_ranks(3, _error_feedback)
