@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 200
+_LONGEST_HEADER = 10_000
 
 
 class Row(NamedTuple):
@@ -30,9 +31,8 @@ def find_table(text: str, columns: Sequence[str]) -> Table:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(",;\t \n"))
     for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER):
         for delimiter in _DELIMITERS:
-            keys = [_key(cell) for cell in line.split(delimiter)]
-            if any(cell.strip().startswith('"') for cell in line.split(delimiter)):
-                keys = [_key(cell) for cell in next(_records([line], delimiter, number - 1))[1]]
+            _, cells = next(_records([line[:_LONGEST_HEADER]], delimiter, number - 1))
+            keys = [_key(cell) for cell in cells]
             found = sum(key in keys for key in wanted)
             if found == len(wanted):
                 for column, key in zip(columns, wanted, strict=True):
@@ -81,4 +81,4 @@ def _records(
 
 def _key(heading: str) -> str:
     """`Forward (ms)` and `forward_ms` have the same key."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading[:200]).casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading).casefold())

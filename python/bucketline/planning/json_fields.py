@@ -72,11 +72,19 @@ def parse_json(text: str) -> Field:
     try:
         return Field(json.loads(text, object_pairs_hook=_without_repeats))
     except json.JSONDecodeError as error:
-        ends_early = not text.rstrip().endswith("}") or error.pos >= len(text.rstrip())
-        cause = "the file is truncated" if ends_early and error.msg != "Extra data" else error.msg
+        cause = _cause(text.strip(), error)
         raise ValueError(f"line {error.lineno}: not valid JSON: {cause}") from None
     except RecursionError:
         raise ValueError("not valid JSON: it is nested too deeply") from None
+
+
+def _cause(text: str, error: json.JSONDecodeError) -> str:
+    if not text:
+        return "the file is empty"
+    is_unclosed = not text.endswith("}") or error.pos >= len(error.doc.rstrip())
+    if text.startswith("{") and is_unclosed and error.msg != "Extra data":
+        return "the file is truncated"
+    return error.msg
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Improves a plan by small changes to its groups and lanes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bucketline.planning.jobs import Job, Problem, in_order
 from bucketline.planning.step_time import STALE_STEPS, step_time
@@ -8,26 +8,30 @@ from bucketline.planning.step_time import STALE_STEPS, step_time
 _LEAST_GAIN = 1e-6
 
 
-def improve(problem: Problem, jobs: list[Job], lanes: int, effort: int) -> list[Job]:
-    """Takes every change that helps, until none does or `effort` groups have been simulated.
+def improve(
+    problem: Problem, seeds: Iterable[list[Job]], lanes: int, effort: int
+) -> Iterator[list[Job]]:
+    """Yields each seed after every change that helps, until `effort` groups have been simulated.
 
     Effort is not counted in seconds, so that the same profile always gives the same plan.
     """
     steps = STALE_STEPS if problem.staleness else 1
-    best = step_time(problem, jobs)
-    # The last groups are those that compute cannot hide, so the walk goes backwards.
-    position, unchanged = 0, 0
-    while unchanged < len(jobs):
-        position, unchanged = (position - 1) % len(jobs), unchanged + 1
-        for changed in _changes(problem, jobs, position, lanes):
-            effort -= len(changed) * steps
-            if effort < 0:
-                return jobs
-            seconds = step_time(problem, changed)
-            if seconds < best * (1 - _LEAST_GAIN):
-                best, jobs, unchanged = seconds, changed, 0
-                break
-    return jobs
+    for jobs in seeds:
+        best = step_time(problem, jobs)
+        # The last groups are those that compute cannot hide, so the walk goes backwards.
+        position = unchanged = 0
+        while unchanged < len(jobs):
+            position, unchanged = (position - 1) % len(jobs), unchanged + 1
+            for changed in _changes(problem, jobs, position, lanes):
+                effort -= len(changed) * steps
+                if effort < 0:
+                    yield jobs
+                    return
+                seconds = step_time(problem, changed)
+                if seconds < best * (1 - _LEAST_GAIN):
+                    best, jobs, unchanged = seconds, changed, 0
+                    break
+        yield jobs
 
 
 def _changes(problem: Problem, jobs: list[Job], position: int, lanes: int) -> Iterator[list[Job]]:

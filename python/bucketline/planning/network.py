@@ -80,12 +80,13 @@ class Interference:
         for name, factor in vars(self).items():
             check_at_least(f"the slowdown of {name}", factor, 1)
 
-    def startup_slowdown(self, at_once: int) -> float:
-        return 1 + (self.startups - 1) * max(0, at_once - 1)
-
-    def transfer_slowdown(self, at_once: int) -> float:
-        """Each transfer has its own top rate, and the link caps their sum."""
-        return 1.0 if at_once < 2 else at_once * self.transfers / 2
+    def slowdowns(self, startups: int, transfers: int) -> tuple[float, float]:
+        """The slowdown of a start-up and of a transfer, with that many of each running."""
+        # Start-ups that slow each other are using a processor, which transfers need too.
+        crowding = self.startups - 1
+        # Each transfer has its own top rate, and the link caps their sum.
+        sharing = 1.0 if transfers < 2 else transfers * self.transfers / 2
+        return 1 + crowding * max(0, startups + transfers - 1), sharing + crowding * startups
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,13 @@ def best_stops(
     problem: Problem,
     allowed: Sequence[int],
     kept: int,
-    discount: Callable[[Floats], Floats] = lambda seconds: seconds,
+    scale: float = 1.0,
+    rebate: float = 0.0,
 ) -> list[int]:
     """Where the groups end, chosen among `allowed`, which rises to the number of buckets.
 
-    At most `kept` plans are kept for each stop. `discount` adjusts the cost of every group.
+    At most `kept` plans are kept for each stop. Each group is taken to cost `scale` times as
+    much as it does, less `rebate`.
     """
     network = problem.costs.network
     submit, slowdown = network.submit, network.interference
@@ -46,7 +48,7 @@ def best_stops(
     places, parents = np.zeros(capacity, np.intp), np.zeros(capacity, np.intp)
     count = best = 1
     for place in range(1, len(stops)):
-        seconds = discount(group_costs(place))[places[:count]]
+        seconds = (scale * group_costs(place) - rebate)[places[:count]]
         end = np.maximum(ends[:count] - submit, problem.ready[stops[place] - 1]) + pace * seconds
         if kept > 1 and place + 1 < len(stops):
             # Nothing is gained by being free before the next group could start.
@@ -71,9 +73,10 @@ def _unbeaten(score: Floats, loss: Floats, kept: int) -> NDArray[np.intp]:
     if kept == 1:
         return np.array([lowest])
     inside = np.flatnonzero((loss <= loss[lowest]) & (score <= score[loss.argmin()]))
-    ranked = inside[np.lexsort((loss[inside], score[inside]))]
-    least_so_far = np.minimum.accumulate(loss[ranked])
-    front: NDArray[np.intp] = ranked[np.concatenate(([True], least_so_far[1:] < least_so_far[:-1]))]
+    ranked = inside[loss[inside].argsort()]
+    least_so_far = np.minimum.accumulate(score[ranked])
+    improves = np.concatenate(([True], least_so_far[1:] < least_so_far[:-1]))
+    front: NDArray[np.intp] = ranked[improves][::-1]
     if len(front) > kept:
         return front[np.linspace(0, len(front) - 1, kept).astype(np.intp)]
     return front

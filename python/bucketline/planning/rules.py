@@ -33,7 +33,7 @@ def mg_wfbp(problem: Problem) -> list[Job]:
 
 def asc_wfbp(problem: Problem) -> list[Job]:
     """A bucket joins the open group if that has not started, and overtakes it if it is running."""
-    sharing = problem.costs.network.interference.transfer_slowdown(2) - 1
+    sharing = problem.costs.network.interference.transfers - 1
     lane_free = [0.0] * min(problem.lanes, 2)
     jobs: list[Job] = []
     first = lane = 0

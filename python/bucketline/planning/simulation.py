@@ -8,7 +8,7 @@ from bucketline.planning.costs import encoded_bytes
 from bucketline.planning.hosts import Hosts
 from bucketline.planning.network import Network
 from bucketline.planning.plan import Plan
-from bucketline.planning.step_time import STALE_STEPS, STALE_STEPS_TIMED, steady_period
+from bucketline.planning.step_time import STALE_STEPS, least_period, period
 from bucketline.planning.tasks import Load, Task
 from bucketline.planning.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline.planning.training_graph import TrainingGraph
@@ -45,13 +45,14 @@ class Simulation:
 
         steps = self._graph.steps
         updates = [_latest(step.updates) for step in steps]
-        sends = [_latest([transfer for _, transfer in step.collectives]) for step in steps[:-1]]
-        step_ends = [task.end for task in updates]
-        self.step = steady_period(
-            step_ends, [task.end for task in sends] if plan.staleness else step_ends
-        )
-        compute_period = (step_ends[-1] - step_ends[-1 - STALE_STEPS_TIMED]) / STALE_STEPS_TIMED
-        self._last = sends[-1] if self.step > compute_period + _NEGLIGIBLE else updates[-1]
+        self.step, self._last = period([task.end for task in updates]), updates[-1]
+        if plan.staleness:
+            sends = [_latest([transfer for _, transfer in step.collectives]) for step in steps[:-1]]
+            groups = zip((group.lane for group in plan.groups), self._graph.costs, strict=True)
+            least = least_period(groups, network.interference)
+            sending = max(period([task.end for task in sends]), least)
+            if sending > self.step + _NEGLIGIBLE:
+                self.step, self._last = sending, sends[-1]
 
     def critical_tasks(self) -> list[tuple[Task, float]]:
         """The chain of tasks that sets the length of one step, each with its part of the step."""

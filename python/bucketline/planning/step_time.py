@@ -4,15 +4,16 @@ The search asks this thousands of times. The tests hold it to the simulator's an
 """
 
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 
+from bucketline.planning.costs import Cost
 from bucketline.planning.jobs import Job, Problem
 from bucketline.planning.network import Interference
 
 # With staleness a step depends on those before it, so the time is taken over the last of several.
 STALE_STEPS = 6
-STALE_STEPS_TIMED = 2
+_STEPS_TIMED = 2
 
 
 def step_time(problem: Problem, jobs: Sequence[Job]) -> float:
@@ -32,16 +33,23 @@ def step_time(problem: Problem, jobs: Sequence[Job]) -> float:
         step_ends.append(lanes.now)
     if not problem.staleness:
         return lanes.now
-    return steady_period(step_ends, lanes.finished_at[:-1])
+    # Lanes that are only just too slow take many steps to hold compute back, but show it at once.
+    least = least_period(((job.lane, job.cost) for job in jobs), network.interference)
+    return max(period(step_ends), period(lanes.finished_at[:-1]), least)
 
 
-def steady_period(step_ends: Sequence[float], send_ends: Sequence[float]) -> float:
-    """The pace of the slower of compute and the lanes.
+def period(ends: Sequence[float]) -> float:
+    return (ends[-1] - ends[-1 - _STEPS_TIMED]) / _STEPS_TIMED
 
-    Lanes that are only just too slow take many steps to hold compute back, but show it at once.
-    """
-    spans = (ends[-1] - ends[-1 - STALE_STEPS_TIMED] for ends in (step_ends, send_ends))
-    return max(spans) / STALE_STEPS_TIMED
+
+def least_period(groups: Iterable[tuple[int, Cost]], interference: Interference) -> float:
+    """What one step's (lane, cost) ask of the busiest lane, or of the link."""
+    by_lane: defaultdict[int, float] = defaultdict(float)
+    transfers = 0.0
+    for lane, cost in groups:
+        by_lane[lane] += cost.total
+        transfers += cost.transfer
+    return max(*by_lane.values(), transfers * min(1.0, interference.transfers / 2))
 
 
 class _Running:
@@ -87,10 +95,8 @@ class _Lanes:
     def _advance(self, limit: float, slowdown: float) -> float:
         """Runs until a start-up or a transfer ends, or for `limit`. Returns the time taken."""
         transfers = len(self._running) - self._starting
-        slowdowns = (
-            slowdown * self._interference.transfer_slowdown(transfers),
-            slowdown * self._interference.startup_slowdown(self._starting),
-        )
+        startup, transfer = self._interference.slowdowns(self._starting, transfers)
+        slowdowns = {True: slowdown * startup, False: slowdown * transfer}
         elapsed, first = limit, None
         for each in self._running:
             needed = each.left * slowdowns[each.starting]

@@ -114,9 +114,10 @@ class _Engine:
         _, computing, startups, transfers = map(len, self._running)
         interference = self._interference
         beside_compute = interference.collectives if computing else 1.0
+        startup, transfer = interference.slowdowns(startups, transfers)
         return (
             1.0,
             interference.compute if startups or transfers else 1.0,
-            beside_compute * interference.startup_slowdown(startups),
-            beside_compute * interference.transfer_slowdown(transfers),
+            beside_compute * startup,
+            beside_compute * transfer,
         )

@@ -1,7 +1,7 @@
 """Layer traces: CSV files of `name,forward_ms,backward_ms,bytes`, in forward order."""
 
 import itertools
-import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -83,7 +83,7 @@ def _decimal_mark(rows: list[Row], delimiter: str) -> str:
                     f"row {row.number}: {column} is {text!r}, which could mean "
                     f"{text.replace(',', '.')} or {text.replace(',', '')}; write one of those"
                 )
-    return "."
+    return "," if delimiter == ";" else "."
 
 
 def _layer(row: Row, decimal_mark: str) -> Layer:
@@ -120,9 +120,6 @@ def _number(text: str, decimal_mark: str, *, whole: bool) -> float:
 def _refuse_total(last_row: Row, layers: list[Layer]) -> None:
     """A row of sums, read as a layer, would silently double the model."""
     *others, last = layers
-    named_so = last.name.casefold().rstrip(":") in ("total", "totals", "sum", "grand total")
-    adds_up = last.bytes == sum(each.bytes for each in others) and math.isclose(
-        last.backward, sum(each.backward for each in others), rel_tol=1e-3
-    )
-    if adds_up and others and (named_so or len(others) > 3):
+    is_named_so = re.search(r"\b(total|sum)", last.name, re.IGNORECASE)
+    if is_named_so and last.bytes == sum(each.bytes for each in others):
         raise ValueError(f"row {last_row.number}: this is the sum of the rows above; delete it")
