@@ -1,0 +1,99 @@
+"""A model that stands in for a GPU: each layer sleeps for its recorded time.
+
+Its gradients have the recorded sizes but are not computed. They stay in DDP's buckets from step to
+step, so wrap it with `gradient_as_bucket_view=True`. Each step writes a mark into every gradient,
+by which `check` tells that the right step's average arrived.
+"""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from bucketline.planning.trace_file import Layer
+
+_MARKS = 4
+
+
+class Replay(nn.Module):
+    """Time spent between two layers, in DDP or in a hook, is never made up for.
+
+    Two errors of the stand-in are taken off later sleeps: `layer_overhead`, autograd's own time for
+    a layer, and the time by which a sleep itself overran.
+    """
+
+    def __init__(self, layers: Sequence[Layer], rank: int, layer_overhead: float = 0.0) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(-(-layer.bytes // 4)) for layer in layers)
+        for weight in self.weights:
+            weight.requires_grad_(weight.numel() > 0)
+            weight.grad = torch.ones_like(weight)
+        self._layers = list(zip(layers, self.weights, strict=True))
+        self._rank, self._layer_overhead = rank, layer_overhead
+        self._step = 0
+        self._overrun = 0.0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        end = time.perf_counter() + sum(layer.forward for layer, _ in self._layers)
+        self._step, self._overrun = self._step + 1, 0.0
+        for index, (_, weight) in enumerate(self._layers):
+            x = _Layer.apply(x, weight, self, index)
+        self._sleep_until(end)
+        return x
+
+    def backward_of(self, index: int) -> None:
+        layer, weight = self._layers[index]
+        end = time.perf_counter() + layer.backward - self._layer_overhead - self._overrun
+        if weight.numel():
+            weight.grad.numpy()[0] = _mark(self._step, self._rank)
+        self._sleep_until(end)
+
+    def check(self, world_size: int, staleness: int = 0, tolerance: float = 1e-5) -> None:
+        """Raises RuntimeError unless every gradient holds the ranks' average mark."""
+        step = self._step - staleness
+        expected = statistics.mean(_mark(step, rank) for rank in range(world_size))
+        for layer, weight in self._layers:
+            if weight.numel() and not abs(weight.grad[0].item() - expected) <= tolerance:
+                found = weight.grad[0].item()
+                raise RuntimeError(f"the gradient of {layer.name} is {found}, not {expected}")
+
+    def _sleep_until(self, end: float) -> None:
+        if (left := end - time.perf_counter()) > 0:
+            time.sleep(left)
+        self._overrun = time.perf_counter() - end
+
+
+def step(model: nn.Module) -> float:
+    """Runs one step of a replay, or of a DDP around one, and returns how long it took."""
+    start = time.perf_counter()
+    model(torch.zeros((), requires_grad=True)).backward()
+    return time.perf_counter() - start
+
+
+def measure_layer_overhead() -> float:
+    layers = [Layer("layer", forward=1e-4, backward=5e-4, bytes=4)] * 50
+    model = Replay(layers, rank=0)
+    seconds = statistics.median(step(model) for _ in range(5))
+    return max(0.0, seconds / len(layers) - layers[0].forward - layers[0].backward)
+
+
+def _mark(step: int, rank: int) -> float:
+    return 1 + (step % _MARKS) / 2 + (rank % _MARKS) / 4
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: torch.Tensor, weight: torch.Tensor, model: Replay, index: int
+    ) -> torch.Tensor:
+        context.model, context.index = model, index
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        context.model.backward_of(context.index)
+        # With no new gradient for the weight, autograd leaves the old one and still tells DDP.
+        return gradient, None, None, None

@@ -1,0 +1,68 @@
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from bench import record_trace, replay
+from bucketline.planning.trace_file import Layer, load_layers
+from ranks import run_ranks
+
+TRACES = sorted(Path(replay.__file__).with_name("traces").glob("*.csv"))
+LAYERS = [Layer("a", 0.01, 0.02, 4000), Layer("pool", 0, 0.02, 0), Layer("b", 0.01, 0, 10)]
+
+
+def blocking_hook(state, bucket):
+    time.sleep(0.03)
+    return noop_hook(state, bucket)
+
+
+def replay_with_and_without_reducing():
+    seconds = []
+    for hook in (None, blocking_hook):
+        model = replay.Replay(LAYERS, torch.distributed.get_rank())
+        ddp = DistributedDataParallel(model, bucket_cap_mb=1e-6, gradient_as_bucket_view=True)
+        if hook is not None:
+            ddp.register_comm_hook(None, hook)
+        seconds.append([replay.step(ddp) for _ in range(3)][-1])
+        if hook is None:
+            model.check(world_size=2)
+        with pytest.raises(RuntimeError, match="the gradient of a is"):
+            model.check(world_size=2, staleness=int(hook is None))
+    return seconds
+
+
+def test_a_replay_checks_its_gradients_and_does_not_hide_a_blocking_hook():
+    for plain, blocked in run_ranks(2, replay_with_and_without_reducing):
+        assert plain >= 0.06
+        assert blocked >= 0.06 + 0.03 + 0.02
+
+
+def test_the_recorder_puts_time_and_bytes_on_the_right_layer(tmp_path):
+    class Slow(nn.Module):
+        def forward(self, x):
+            time.sleep(0.01)
+            x.register_hook(lambda _: time.sleep(0.02))
+            return x
+
+    model = nn.Sequential(nn.Linear(2, 3), Slow(), nn.Linear(3, 1))
+    record_trace.save(
+        record_trace.record(model, lambda: model(torch.ones(2)).sum(), 1), tmp_path / "t.csv"
+    )
+    first, second = load_layers(tmp_path / "t.csv")
+    assert (first.name, first.bytes, second.name, second.bytes) == ("0", 36, "2", 16)
+    assert first.forward >= 0.01 and first.backward >= 0.02
+
+
+def test_the_shipped_traces_match_their_models():
+    from bench import trace_models
+
+    assert len(TRACES) == 3
+    for path in TRACES:
+        with torch.device("meta"):
+            model, _ = getattr(trace_models, path.stem)()
+        recorded = sum(layer.bytes for layer in load_layers(path))
+        assert recorded == sum(parameter.nbytes for parameter in model.parameters())
