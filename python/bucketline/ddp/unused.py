@@ -1,0 +1,42 @@
+"""Delays a parameter's having no gradient, along with the gradients."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch.autograd import Variable
+
+
+class UnusedParameters:
+    """DDP leaves `.grad` alone if no rank used a parameter in this step; the last one counts."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._parameters = parameters
+        self.absent: frozenset[str] = frozenset()  # had no gradient in the step that is pending
+
+    def correct_after_ddp(self, delivered: Mapping[str, torch.Tensor]) -> None:
+        """Arranges for `.grad` to be `delivered`, or None where there was no gradient."""
+        versions = {name: _version(each.grad) for name, each in self._parameters.items()}
+
+        @torch.no_grad()
+        def correct() -> None:
+            absent = frozenset(name for name, each in self._parameters.items() if each.grad is None)
+            for name, value in delivered.items():
+                parameter = self._parameters[name]
+                if name in self.absent:
+                    parameter.grad = None
+                elif parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter).copy_(value)
+                elif parameter.grad._version == versions[name]:
+                    parameter.grad.copy_(value)
+            self.absent = absent
+
+        # DDP queues its own callback after the hook returns, so one queued here would precede it.
+        _at_end_of_backward(lambda: _at_end_of_backward(correct))
+
+
+def _version(gradient: torch.Tensor | None) -> int | None:
+    return None if gradient is None else gradient._version
+
+
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    Variable._execution_engine.queue_callback(callback)
