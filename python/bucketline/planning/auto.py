@@ -21,7 +21,7 @@ _FIXED_SIZES_EFFORT = 20_000
 _BUCKETS_FOR_EVERY_SIZE = 64
 # A second lane adds contention that no model captures, so it must earn more than this share.
 _SECOND_LANE_GAIN = 0.002
-_SAME_TIME = 1e-12
+_SAME_TIME = 1e-10
 
 
 class _Timed(NamedTuple):

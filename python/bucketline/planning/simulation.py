@@ -14,7 +14,7 @@ from bucketline.planning.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline.planning.training_graph import TrainingGraph
 from bucketline.planning.workload import Workload
 
-_SYNCHRONOUS_STEPS = 3
+_STEPS_SHOWN = 3
 _NEGLIGIBLE = 1e-12
 
 
@@ -39,13 +39,14 @@ class Simulation:
         self._graph = TrainingGraph(workload, network, plan, hosts, by_layer)
         # Prefetching also carries one step's state into the next.
         pipelined = plan.staleness or hosts.read or hosts.copy
-        for _ in range(STALE_STEPS if pipelined else _SYNCHRONOUS_STEPS):
+        for _ in range(STALE_STEPS if pipelined else _STEPS_SHOWN if by_layer else 1):
             self._graph.add_step()
         tasks.run(self._graph.tasks, network.interference)
 
         steps = self._graph.steps
         updates = [_latest(step.updates) for step in steps]
-        self.step, self._last = period([task.end for task in updates]), updates[-1]
+        self.step = period([task.end for task in updates]) if pipelined else updates[0].end
+        self._last = updates[-1]
         if plan.staleness:
             sends = [_latest([transfer for _, transfer in step.collectives]) for step in steps[:-1]]
             groups = zip((group.lane for group in plan.groups), self._graph.costs, strict=True)
