@@ -1,0 +1,106 @@
+"""Times replayed training steps on an emulated cluster, many cases in one set of processes."""
+
+import dataclasses
+import gc
+import json
+import pickle
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import bucketline
+from bench import replay
+from bench.cluster import Cluster, set_own_rate
+from bucketline.planning.trace_file import Layer
+
+# DDP's buckets are final after one step, and the hook's plan after eleven.
+_DDP_WARMUP, _HOOK_WARMUP = 2, 12
+
+
+@dataclass(frozen=True)
+class Case:
+    """`wrapper` is "ddp", "ddp-fp16" or "bucketline", and `options` are its keyword arguments."""
+
+    layers: Sequence[Layer]
+    gbit: float
+    wrapper: str
+    options: dict[str, Any] = field(default_factory=dict)
+    steps: int = 5
+    keep: Path | None = None  # a stem for rank 0's profile and timeline
+
+
+def measure(cluster: Cluster, cases: Sequence[Case]) -> list[float]:
+    """The median step time of each case, in seconds."""
+    with tempfile.NamedTemporaryFile() as file:
+        pickle.dump([dataclasses.asdict(case) for case in cases], file)
+        file.flush()
+        printed = cluster.run([sys.executable, "-m", __spec__.name, file.name], capture=True)
+    by_case = zip(*(json.loads(text) for text in printed), strict=True)
+    return [statistics.median(map(statistics.mean, zip(*ranks, strict=True))) for ranks in by_case]
+
+
+def _wrap(model: replay.Replay, case: Case) -> DistributedDataParallel:
+    # The weights are equal already, and sending them would take as long as a step.
+    options = {"gradient_as_bucket_view": True, "init_sync": False, **case.options}
+    if case.wrapper == "bucketline":
+        return bucketline.wrap(model, transport="tcp", **options)
+    ddp = DistributedDataParallel(model, **options)
+    if case.wrapper == "ddp-fp16":
+        ddp.register_comm_hook(None, fp16_compress_hook)
+    return ddp
+
+
+def _time_steps(case: Case, layer_overhead: float) -> list[float]:
+    set_own_rate(case.gbit)
+    model = replay.Replay(case.layers, dist.get_rank(), layer_overhead)
+    ddp = _wrap(model, case)
+    is_ours, staleness = case.wrapper == "bucketline", case.options.get("staleness", 0)
+    is_tuned = is_ours and case.options.get("plan") not in ("wfbp", "single")
+    gc.collect()
+    # A pipeline takes two more steps to fill, and to reach its pace.
+    for _ in range((_HOOK_WARMUP if is_tuned else _DDP_WARMUP) + 2 * staleness):
+        replay.step(ddp)
+    seconds = [replay.step(ddp) for _ in range(case.steps)]
+    is_exact = case.wrapper != "ddp-fp16" and case.options.get("compression") is None
+    model.check(dist.get_world_size(), staleness, tolerance=1e-5 if is_exact else 0.1)
+    if is_ours:
+        state = bucketline.state_of(ddp)
+        if case.keep is not None and is_tuned and dist.get_rank() == 0:
+            state.save_profile(f"{case.keep}.profile.json")
+            state.save_timeline(f"{case.keep}.timeline.json")
+        state.close()
+    return seconds
+
+
+def _run_rank(path: str) -> None:
+    cases = [Case(**fields) for fields in pickle.loads(Path(path).read_bytes())]
+    dist.init_process_group("gloo")
+    dist.barrier()
+    layer_overhead = replay.measure_layer_overhead()
+    results, start = [], time.monotonic()
+    for number, case in enumerate(cases, 1):
+        results.append(_time_steps(case, layer_overhead))
+        if dist.get_rank() == 0:
+            print(
+                f"[{number}/{len(cases)}, {time.monotonic() - start:.0f} s] {case.wrapper} "
+                f"{case.options}: {' '.join(f'{each * 1e3:.1f}' for each in results[-1])} ms",
+                file=sys.stderr,
+            )
+    print(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    _run_rank(sys.argv[1])

@@ -1,0 +1,80 @@
+"""A trace and a link, fitted to each other and to what the emulated cluster can carry."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from bench.cluster import PAYLOAD_SHARE
+from bench.replay_job import Case
+from bucketline.planning import Prediction, make_plan, predict
+from bucketline.planning.links import Link, link_network
+from bucketline.planning.trace_file import Layer, load_layers, workload_of
+
+RANKS = 4
+# What `bucketline simulate` assumes of a link whose latency is not given.
+_LATENCY_US = 25
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    layers: list[Layer]
+    gbit: float
+    time_scale: float = 1.0
+    byte_scale: float = 1.0
+    delay_ms: int = 0
+
+    @cached_property
+    def compute(self) -> float:
+        return sum(layer.forward + layer.backward for layer in self.layers)
+
+    @cached_property
+    def wire(self) -> float:
+        return _wire_seconds(self.layers, self.gbit)
+
+    def case(self, wrapper: str, steps: int, keep: Path | None = None, **options: Any) -> Case:
+        label = "-".join(
+            [self.name, f"{self.wire / self.compute:.2g}", *map(str, options.values())]
+        )
+        return Case(self.layers, self.gbit, wrapper, options, steps, keep and keep / label)
+
+    def predict(self, plan: str = "auto", **options: Any) -> Prediction:
+        """What the simulator says, given only the trace and the link."""
+        link = Link.of(self.gbit * PAYLOAD_SHARE, _LATENCY_US + self.delay_ms * 1e3)
+        workload, network = workload_of(self.layers, self.name), link_network(RANKS, link)
+        return predict(workload, network, make_plan(workload, network, plan, lanes=2, **options))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "trace": self.name,
+            "time scale": self.time_scale,
+            "byte scale": self.byte_scale,
+            "Gbit/s": self.gbit,
+            "wire/compute": self.wire / self.compute,
+        }
+
+
+def fit(
+    path: Path, ratio: float, max_compute: float, max_gbit: float, delay_ms: int = 0
+) -> Scenario:
+    """The link on which the wire takes `ratio` times as long as compute.
+
+    A trace longer than `max_compute` is sped up, and its gradients shrink if they would need a link
+    faster than `max_gbit`.
+    """
+    layers = load_layers(path)
+    compute = sum(layer.forward + layer.backward for layer in layers)
+    time_scale = min(1.0, max_compute / compute)
+    gbit = _wire_seconds(layers, 1.0) / (ratio * compute * time_scale)
+    byte_scale = min(1.0, max_gbit / gbit)
+    scaled = [
+        Layer(name, forward * time_scale, backward * time_scale, 4 * round(size * byte_scale / 4))
+        for name, forward, backward, size in layers
+    ]
+    return Scenario(path.stem, scaled, min(gbit, max_gbit), time_scale, byte_scale, delay_ms)
+
+
+def _wire_seconds(layers: list[Layer], gbit: float) -> float:
+    sent = 2 * (RANKS - 1) / RANKS * sum(layer.bytes for layer in layers)
+    return sent * 8 / (gbit * 1e9 * PAYLOAD_SHARE)
