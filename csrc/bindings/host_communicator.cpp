@@ -19,12 +19,6 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-// The caller may change its list while the tensors are in use.
-py::object snapshot(py::handle tensors) {
-  if (PyList_Check(tensors.ptr())) return py::tuple(py::reinterpret_borrow<py::list>(tensors));
-  return py::reinterpret_borrow<py::object>(tensors);
-}
-
 // The communicator, with the Python objects whose memory it uses. The GIL guards those.
 class HostCommunicator {
  public:

@@ -11,7 +11,7 @@ namespace {
 
 // Seconds. Together they keep every verdict but a timeout within one second.
 constexpr double kAskAfter = 0.15;     // without movement, before the other ranks are questioned
-constexpr double kLossGrace = 0.4;     // a rank may exit abruptly with its part of a call done
+constexpr double kLossGrace = 0.4;     // for the calls in which a departed rank did its part to end
 constexpr double kAnswerWithin = 0.5;  // a rank that takes longer counts as silent
 // A longer gap means that this process was suspended, which is no other rank's fault.
 constexpr double kLongestTick = 0.25;
@@ -40,13 +40,15 @@ void Judge::hear(int peer, const Report& report) {
   }
   known.lanes = report.lanes;
   known.asked_at.reset();
-  if (report.reason == Report::Reason::kGoodbye) known.presence = Presence::kClosed;
+  if (report.reason != Report::Reason::kGoodbye) return;
+  known.presence = Presence::kClosed;
+  known.left_at = time_;
 }
 
 void Judge::lose(int peer) {
   if (peers_[peer].presence != Presence::kHere) return;
   peers_[peer].presence = Presence::kLost;
-  peers_[peer].lost_at = time_;
+  peers_[peer].left_at = time_;
 }
 
 void Judge::suspect(int peer, const std::string& symptom) {
@@ -89,20 +91,19 @@ std::optional<Failure> Judge::find_departure(size_t lane) const {
   const auto left_early = [&](const Peer& peer) {
     return peer.presence != Presence::kHere && peer.lanes[lane].phase <= watch.view.phase;
   };
-  const auto closed = peers_where(
-      [&](const Peer& peer) { return left_early(peer) && peer.presence == Presence::kClosed; });
+  const auto is_missed = [&](const Peer& peer) {
+    return left_early(peer) && time_ - std::max(peer.left_at, watch.moved_here_at) >= kLossGrace;
+  };
+  if (peers_where(is_missed).empty()) return std::nullopt;
   // A death comes first: ranks that closed may have left because of it.
-  const auto lost = peers_where([&](const Peer& peer) {
-    const bool is_missed = !closed.empty() || suspicion_ ||
-                           time_ - std::max(peer.lost_at, watch.moved_here_at) >= kLossGrace;
-    return left_early(peer) && peer.presence == Presence::kLost && is_missed;
-  });
+  const auto lost = peers_where(
+      [&](const Peer& peer) { return left_early(peer) && peer.presence == Presence::kLost; });
   if (!lost.empty()) {
     return Failure{FailureKind::kPeer,
                    text(describe_ranks(lost), " died before finishing ", describe_call(lane)),
                    lost};
   }
-  if (closed.empty()) return std::nullopt;
+  const auto closed = peers_where(left_early);
   return Failure{FailureKind::kPeer,
                  text(describe_ranks(closed), " exited or closed the communicator without making ",
                       describe_call(lane)),

@@ -48,7 +48,7 @@ class Judge {
   struct Peer {
     std::vector<LaneView> lanes;
     Presence presence = Presence::kHere;
-    double lost_at = 0;
+    double left_at = 0;
     std::optional<double> asked_at;  // while a question is open
   };
   struct Watch {

@@ -22,7 +22,7 @@ void CompressedPayload::start(const Call& call, const Program& program, size_t b
     add_run(call.bytes());
   }
   const size_t wire_bytes = cell_bytes(call.request.compression);
-  cut_ = {cells, divide_up(cells, program.chunks), block_bytes / wire_bytes, wire_bytes};
+  cut_ = {{cells, divide_up(cells, program.chunks)}, block_bytes / wire_bytes, wire_bytes};
 }
 
 // Calls visit(span, offset in it, index in the batch's values, count) for the batch's elements.

@@ -10,7 +10,7 @@ void Executor::start(const Program& program, Payload& payload, uint64_t tag) {
   tag_ = tag;
   // Even an empty block is sent, so that ranks which disagree on a count of zero find out.
   const Cut& cut = payload.cut();
-  blocks_ = cut.share <= cut.block ? 1 : divide_up(cut.share, cut.block);
+  blocks_ = cut.shares.each <= cut.block ? 1 : divide_up(cut.shares.each, cut.block);
   first_unfinished_ = 0;
   done_.assign(program.actions.size(), 0);
 }
@@ -39,9 +39,9 @@ Progress Executor::advance() {
 
 bool Executor::try_block(const Action& action, size_t index) {
   const Cut& cut = payload_->cut();
-  const size_t share_end = std::min(cut.total, (action.chunk + 1) * cut.share);
-  const size_t offset = std::min(share_end, action.chunk * cut.share + index * cut.block);
-  const Block block{action, index, offset, std::min(cut.block, share_end - offset)};
+  const size_t offset = index * cut.block;
+  const Block block{action, index, cut.shares.start(action.chunk, offset),
+                    cut.shares.length(action.chunk, offset, cut.block)};
   const size_t bytes = block.length * cut.wire_bytes;
 
   const size_t operands = action.sources.size();

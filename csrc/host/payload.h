@@ -4,6 +4,7 @@
 #include <span>
 
 #include "host/program.h"
+#include "schedule/shares.h"
 
 namespace bucketline {
 
@@ -12,8 +13,7 @@ inline constexpr size_t kChunkBlocks = Channel::kSlots / Ordering::kChunksPerCha
 
 // How a call's vector is cut, in the payload's own units.
 struct Cut {
-  size_t total = 0;
-  size_t share = 0;
+  Shares shares;
   size_t block = 0;
   size_t wire_bytes = 1;  // of one unit
 };
@@ -25,10 +25,6 @@ struct Block {
   size_t offset;  // units from the start of the vector
   size_t length;
 };
-
-constexpr size_t divide_up(size_t amount, size_t divisor) {
-  return (amount + divisor - 1) / divisor;
-}
 
 // What the executor leaves to the data: how it is cut, and how a block's result comes about.
 class Payload {

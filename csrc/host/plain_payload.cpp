@@ -6,14 +6,9 @@
 namespace bucketline {
 
 void PlainPayload::start(const Call& call, const Program& program, size_t block_bytes) {
-  constexpr size_t kCacheLine = 64;
   call_ = &call;
   reducer_ = kernels().reducer(call.dtype, call.request.op);
-  const size_t total = call.bytes();
-  const size_t even_share = program.chunks == 1 ? total : divide_up(total, program.chunks);
-  const bool sharded = is_sharded(call.request.collective);
-  cut_ = {total, sharded ? even_share : divide_up(even_share, kCacheLine) * kCacheLine,
-          block_bytes};
+  cut_ = {cut_into_shares(call.request.collective, call.bytes(), program.chunks), block_bytes};
   if (program.keeps_partial_sums && !partial_memory_) {
     const size_t bytes = program.chunks * kChunkBlocks * slot_bytes_;
     partial_memory_ = std::make_unique<Mapping>(bytes);
@@ -28,7 +23,7 @@ PlainPayload::Region PlainPayload::region_of(Buffer buffer, const Block& block) 
     return {&partial_, place * cut_.block};
   }
   const SpanList& list = buffer == Buffer::kInput ? call_->input() : call_->output;
-  const bool holds_one_share = list.bytes() < cut_.total;
+  const bool holds_one_share = list.bytes() < cut_.shares.total;
   return {&list, holds_one_share ? block.index * cut_.block : block.offset};
 }
 

@@ -6,13 +6,11 @@
 namespace bucketline {
 
 Program::Program(const Schedule& schedule, std::span<const std::unique_ptr<Channel>> lane_channels)
-    : chunks(static_cast<size_t>(schedule.chunks)),
-      pipelined(schedule.pipelined),
-      ordering(schedule) {
+    : chunks(static_cast<size_t>(schedule.chunks)), ordering(schedule) {
   std::set<int> peers;
   for (const Step& step : schedule.steps) {
     Action& action = actions.emplace_back();
-    action.chunk = static_cast<size_t>(step.chunk);
+    action.chunk = step.chunk;
     action.store = step.store;
     action.divisor = divisor_of(step, static_cast<int>(lane_channels.size()));
     for (const Operand& operand : step.operands) {

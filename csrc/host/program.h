@@ -17,7 +17,7 @@ struct Action {
     bool is_reply;  // the step also receives from this peer
   };
 
-  size_t chunk = 0;
+  int chunk = 0;
   std::vector<Channel*> sources;  // one for each operand; null for the local one
   Buffer read = Buffer::kNone;
   size_t local_operand = 0;
@@ -32,7 +32,6 @@ struct Program {
   Program(const Schedule& schedule, std::span<const std::unique_ptr<Channel>> lane_channels);
 
   size_t chunks;
-  bool pipelined;
   bool keeps_partial_sums = false;
   Ordering ordering;
   std::vector<Action> actions;

@@ -4,6 +4,7 @@
 #include <exception>
 #include <initializer_list>
 #include <iostream>
+#include <random>
 #include <source_location>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,11 @@ namespace bucketline::testing {
 inline void check(bool condition, const std::string& detail = {},
                   std::source_location where = std::source_location::current()) {
   if (!condition) throw std::logic_error(text(where.file_name(), ":", where.line(), ": ", detail));
+}
+
+// Tests must repeat, so their randomness is seeded.
+inline std::mt19937 seeded(unsigned seed) {
+  return std::mt19937(seed);
 }
 
 struct Case {

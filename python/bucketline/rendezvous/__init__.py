@@ -96,6 +96,11 @@ def connect(
             )
     finally:
         endpoint.close()
+    try:
+        board.conclude()
+    except BaseException:
+        native.close()
+        raise
     _log.info("rank %d of %d is connected: %s", rank, len(places), places[rank])
     return Connection(native, board, places)
 

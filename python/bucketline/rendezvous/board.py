@@ -45,13 +45,21 @@ class Board:
             values: list[Any] = self._lead(entry) if self._rank == 0 else self._follow(entry)
         return values
 
+    def conclude(self) -> None:
+        """Returns on all ranks or on none. Rank 0, which may host the store, is the last to go."""
+        self.exchange(None)
+        self._round += 1
+        with self.sharing_failures():
+            if self._rank == 0:
+                self._lead("null")
+            else:
+                self._store.set(self._entry_key(self._rank), "null")
+
     def raise_shared_failure(self) -> None:
         """Raises what made another rank give up, if one has."""
-        # The store's host may be through with its set-up, and gone.
-        with contextlib.suppress(dist.DistError):
-            if self._has_failed():
-                kind, message, ranks = json.loads(self._store.get(self._key("failure")))
-                raise _ERRORS.get(kind, Error)(message, ranks)
+        if self._has_failed():
+            kind, message, ranks = json.loads(self._store.get(self._key("failure")))
+            raise _ERRORS.get(kind, Error)(message, ranks)
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:

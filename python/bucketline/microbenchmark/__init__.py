@@ -1,0 +1,1 @@
+"""What `bucketline bench` and `bucketline info` measure."""

@@ -1,0 +1,41 @@
+"""What the fault tests share. Five ranks, so that some are not the culprit's neighbours.
+
+The one-second limits are checked on a pretended clock in tests/native, and measured by the soak.
+"""
+
+import pytest
+import torch
+
+import bucketline
+
+RANKS = 5
+CULPRIT = 3
+
+everywhere = pytest.mark.parametrize(
+    ("transport", "setting"),
+    [("shm", "plain"), ("tcp", "plain"), ("shm", "backward"), ("tcp", "backward")],
+)
+
+
+def stepper(setting, **options):
+    """Returns a step, as a plain collective or a backward pass, and what to close afterwards."""
+    if setting == "plain":
+        comm, tensor = bucketline.Communicator(**options), torch.zeros(100_000)
+        return lambda: comm.all_reduce(tensor, algorithm="ring"), comm
+    layers = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
+    model = bucketline.wrap(layers, algorithm="ring", plan="wfbp", **options)
+
+    def step():
+        model(torch.ones(2, 300)).sum().backward()
+
+    # DDP talks over its own process group in the first steps.
+    for _ in range(3):
+        step()
+    return step, bucketline.state_of(model)
+
+
+def expect_failure(step, kind, words, ranks=(CULPRIT,)):
+    with pytest.raises(kind, match=words) as caught:
+        for _ in range(1000):
+            step()
+    assert caught.value.ranks == tuple(ranks)

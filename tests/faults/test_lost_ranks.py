@@ -1,0 +1,156 @@
+"""A rank dies, leaves, stops, stays away or is interrupted."""
+
+import logging.handlers
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from fault_cases import CULPRIT, RANKS, everywhere, expect_failure, stepper
+
+from bucketline import CollectiveTimeout, Communicator, Error, PeerError, rendezvous
+from ranks import run_ranks
+
+
+def _dies(transport, setting):
+    step, owner = stepper(setting, transport=transport)
+    step()
+    if dist.get_rank() == CULPRIT:
+        # Like a DataLoader worker, this child outlives its parent for a while.
+        if (child := os.fork()) == 0:
+            time.sleep(120)
+            os._exit(0)
+        dist.group.WORLD.get_group_store().set("child", str(child))
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        while True:
+            step()
+    child = int(dist.group.WORLD.get_group_store().get("child"))
+    expect_failure(step, PeerError, rf"rank {CULPRIT} \(on {socket.gethostname()}\) died")
+    os.kill(child, 0)
+    owner.close()
+    return child
+
+
+@everywhere
+def test_a_rank_is_killed_while_its_child_lives(transport, setting):
+    os.kill(run_ranks(RANKS, _dies, transport, setting, victims=[CULPRIT])[0], signal.SIGKILL)
+
+
+def _leaves(transport, setting):
+    step, owner = stepper(setting, transport=transport)
+    if dist.get_rank() != CULPRIT:
+        expect_failure(step, PeerError, f"rank {CULPRIT} .* exited or closed")
+    owner.close()
+
+
+@everywhere
+def test_a_rank_leaves_early(transport, setting):
+    run_ranks(RANKS, _leaves, transport, setting)
+
+
+def _stalls(transport, setting, is_stopped):
+    rendezvous.WARN_AFTER_SECONDS = 1.0
+    warnings = logging.handlers.BufferingHandler(100)
+    logging.getLogger("bucketline").addHandler(warnings)
+    step, owner = stepper(setting, transport=transport, timeout=2.5)
+    if dist.get_rank() == CULPRIT:
+        os.kill(os.getpid(), signal.SIGSTOP) if is_stopped else time.sleep(120)
+    cause = "does not answer" if is_stopped else "has not made the call"
+    expect_failure(step, CollectiveTimeout, f"after 2.5 s: rank {CULPRIT} .* {cause}")
+    assert any(cause in record.getMessage() for record in warnings.buffer)
+    owner.close()
+
+
+@pytest.mark.parametrize(
+    ("transport", "setting", "is_stopped"),
+    [
+        ("shm", "plain", True),
+        ("tcp", "plain", False),
+        ("shm", "backward", False),
+        ("tcp", "backward", True),
+    ],
+)
+def test_a_rank_is_stopped_or_never_calls(transport, setting, is_stopped):
+    run_ranks(RANKS, _stalls, transport, setting, is_stopped, victims=[CULPRIT])
+
+
+def _interrupted(transport, setting):
+    step, owner = stepper(setting, transport=transport)
+    store = dist.group.WORLD.get_group_store()
+    if dist.get_rank() == CULPRIT:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            step()
+        store.set("interrupted", "")
+    else:
+        if dist.get_rank() == 0:
+            store.wait(["interrupted"])
+        expect_failure(step, PeerError, f"rank {CULPRIT} was interrupted")
+    owner.close()
+
+
+@everywhere
+def test_ctrl_c_while_waiting(transport, setting):
+    run_ranks(RANKS, _interrupted, transport, setting)
+
+
+def _after_a_failure(transport):
+    comm = Communicator(transport=transport)
+    tensors = [torch.ones(300_000) for _ in range(4)]
+    if comm.rank == CULPRIT:
+        dist.barrier()
+        comm._abort("testing")
+    else:
+        works = [comm.all_reduce(each, lane=i % 2, async_op=True) for i, each in enumerate(tensors)]
+        dist.barrier()
+        for call in [*(work.wait for work in works), works[0].is_completed, comm.barrier]:
+            expect_failure(call, PeerError, "gave up: testing")
+    for tensor in tensors:
+        tensor.fill_(7)
+    comm.close()
+    with pytest.raises(Error):
+        comm.barrier()
+    assert all((tensor == 7).all() for tensor in tensors)
+
+    with Communicator(transport=transport) as fresh:
+        fresh.all_reduce(tensors)
+    assert all((tensor == 7 * RANKS).all() for tensor in tensors)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_every_call_raises_after_a_failure_and_a_new_communicator_works(transport):
+    run_ranks(RANKS, _after_a_failure, transport)
+
+
+def _finishes_first(transport):
+    comm = Communicator(transport=transport)
+    tensor = torch.full((3_000_000,), float(comm.rank))
+    comm.broadcast(tensor, root=0, algorithm="chain")
+    if comm.rank == 0:
+        os._exit(0)
+    comm.close()
+    assert not tensor.any()
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_rank_that_has_done_its_part_fails_nobody(transport):
+    run_ranks(RANKS, _finishes_first, transport, victims=[0])
+
+
+def _raises_with_work_pending():
+    if dist.get_rank() == 1:
+        with pytest.raises(ZeroDivisionError), Communicator() as comm:
+            comm.all_reduce(torch.ones(1), lane=1, async_op=True)
+            raise ZeroDivisionError("oops")
+    else:
+        with Communicator() as comm:
+            expect_failure(comm.barrier, PeerError, "left after ZeroDivisionError: oops", [1])
+
+
+def test_an_exception_does_not_wait_for_what_is_pending():
+    run_ranks(2, _raises_with_work_pending)

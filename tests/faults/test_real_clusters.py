@@ -1,0 +1,50 @@
+"""Several hosts, containers and restarts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.cluster import Cluster
+
+HERE = Path(__file__).parent
+
+
+def _may_unshare():
+    try:
+        return subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+needs_root = pytest.mark.skipif(not _may_unshare(), reason="needs root, to make namespaces")
+
+
+@needs_root
+def test_addresses_ipv6_slow_links_and_a_cut_cable():
+    with Cluster(5) as cluster:
+        command = [sys.executable, str(HERE / "on_five_hosts.py")]
+        cluster.run(command, timeout=200, environment={"PYTHONPATH": str(HERE.parents[1])})
+
+
+@needs_root
+def test_shared_memory_needs_no_dev_shm():
+    bench = f"{sys.executable} -m bucketline bench all_reduce -b 8M -e 8M -n 1 --transport shm"
+    script = f"mount -t tmpfs -o size=4k,ro none /dev/shm && exec {bench}"
+    subprocess.run(["unshare", "--mount", "sh", "-c", script], check=True, timeout=200)
+
+
+def test_a_job_restarted_by_torchrun():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    done = subprocess.run(
+        [*launcher, *options, HERE / "restarted_job.py"],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+    )
+    assert sorted(done.stdout.splitlines()) == [f"attempt 1 rank {r} sum 2.0" for r in (0, 1)]
+    assert done.returncode == 0, done.stderr

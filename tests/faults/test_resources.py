@@ -1,0 +1,174 @@
+"""Nothing leaks, and running out of something is an error."""
+
+import contextlib
+import gc
+import itertools
+import os
+import resource
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bucketline import Communicator, Error
+from ranks import run_ranks
+
+MIB = 1 << 20
+
+
+def _held():
+    maps = Path("/proc/self/maps").read_text()
+    counts = (len(list(Path("/proc/self", folder).iterdir())) for folder in ("fd", "task"))
+    return (*counts, maps.count("bucketline (deleted)"))
+
+
+def _memory(field):
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024
+
+
+def _create_and_close():
+    before, kept = _held(), []
+    for round in range(200):
+        comm = Communicator(transport="tcp" if round % 4 == 0 else "shm")
+        work = comm.all_reduce(torch.ones(20_000), async_op=True)
+        assert _held() > before
+        work.wait()
+        comm.close()
+        kept += [comm, work]
+    # A thread that has been joined stays listed for a moment.
+    time.sleep(0.1)
+    assert _held() == before
+
+
+def test_200_rounds_leave_no_descriptor_thread_or_segment():
+    named = set(Path("/dev/shm").glob("*bucketline*"))
+    run_ranks(2, _create_and_close)
+    assert set(Path("/dev/shm").glob("*bucketline*")) == named
+
+
+def _many_steps():
+    with Communicator() as comm:
+
+        def run(steps):
+            for step in range(steps):
+                comm.all_reduce([torch.ones(9), torch.ones(step % 4000)], lane=1, async_op=True)
+                comm.broadcast(torch.ones(step % 100), root=step % 2)
+                comm.barrier(lane=1)
+            gc.collect()
+            return _memory("VmRSS")
+
+        settled = run(4000)
+        assert run(10_000) - settled < MIB // 2
+
+
+def test_memory_is_flat_over_10_000_steps():
+    run_ranks(2, _many_steps)
+
+
+def _threads_cpu_ticks():
+    ticks = 0
+    for task in Path("/proc/self/task").iterdir():
+        if (task / "comm").read_text().startswith("bucketline"):
+            ticks += sum(map(int, (task / "stat").read_text().split()[13:15]))
+    return ticks
+
+
+def _idle():
+    with Communicator() as comm:
+        comm.barrier(async_op=True).wait()
+        before = _threads_cpu_ticks()
+        time.sleep(1)
+        # A thread that spun would have used a hundred.
+        assert _threads_cpu_ticks() - before <= 3
+
+
+def test_an_idle_communicator_sleeps():
+    run_ranks(2, _idle)
+
+
+def _engine_memory(transport):
+    tensor = torch.ones(10 * MIB)
+    Communicator().close()
+    before = _memory("VmRSS")
+    with Communicator(transport=transport) as comm:
+        for lane, algorithm in itertools.product([0, 1], ["direct", "halving-doubling"]):
+            comm.all_reduce(tensor, op="max", algorithm=algorithm, lane=lane)
+        assert _memory("VmRSS") - before <= 32 * MIB
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_the_engine_holds_at_most_32_mib_at_8_ranks(transport):
+    run_ranks(8, _engine_memory, transport)
+
+
+@contextlib.contextmanager
+def _limited(kind, limit):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+def _short_of(kind):
+    Communicator().close()
+    failures = 0
+    # Enough for more and more of the set-up, until it succeeds.
+    for spare in itertools.count(2):
+        if kind == resource.RLIMIT_NOFILE:
+            limit = max(int(entry.name) for entry in Path("/proc/self/fd").iterdir()) + spare
+        else:
+            limit = _memory("VmSize") + spare * 3 * MIB
+        with _limited(kind, limit) if dist.get_rank() == 1 else contextlib.nullcontext():
+            try:
+                with Communicator(lanes=4) as comm:
+                    comm.barrier()
+                assert failures > 0
+                return
+            except Error as error:
+                assert error.ranks in [(), (1,)], error
+                failures += 1
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "kind", [resource.RLIMIT_NOFILE, resource.RLIMIT_AS], ids=["files", "memory"]
+)
+def test_running_out_is_an_error(kind):
+    run_ranks(3, _short_of, kind, timeout=100)
+
+
+def _forks():
+    with Communicator() as comm:
+        tensor = torch.ones(100_000)
+        comm.all_reduce(tensor, async_op=True).wait()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                with pytest.raises(Error, match="forked child"):
+                    comm.barrier()
+                comm.close()
+                gc.collect()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        comm.all_reduce(tensor, async_op=True).wait()
+        assert (tensor == 4).all()
+
+
+def test_a_forked_child_gets_an_error_and_harms_nothing():
+    run_ranks(2, _forks)
+
+
+def _exits_without_closing():
+    _exits_without_closing.comm = comm = Communicator()
+    comm.all_reduce(torch.ones(4_000_000), async_op=True)
+
+
+def test_exit_without_close_is_clean():
+    run_ranks(3, _exits_without_closing)

@@ -1,0 +1,115 @@
+"""Who may connect, where, and for how long."""
+
+import contextlib
+import os
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bucketline import Communicator, Error, PeerError, _core
+from ranks import run_ranks
+
+
+def _visit_own_listeners(stack):
+    """Has strangers call on each socket as soon as this rank listens on it."""
+    addresses = []
+
+    def visit(family, address):
+        addresses.append((family, address))
+        last_rank_without_the_secret = bytes(32) + struct.pack("<II", 2, 0)
+        for rubbish in [b""] * 300 + [
+            b"GET / HTTP/1.1\r\n",
+            os.urandom(999),
+            last_rank_without_the_secret,
+        ]:
+            stranger = stack.enter_context(socket.socket(family))
+            stranger.settimeout(10)
+            stranger.connect(address)
+            stranger.sendall(rubbish)
+
+    listen_locally, listen_on = _core.Endpoint.listen_locally, _core.Endpoint.listen_on
+
+    def listen_locally_visited(endpoint):
+        name = listen_locally(endpoint)
+        visit(socket.AF_UNIX, f"\0{name}")
+        return name
+
+    def listen_on_visited(endpoint, host):
+        assert host == "127.0.0.1"
+        port = listen_on(endpoint, host)
+        visit(socket.AF_INET, (host, port))
+        return port
+
+    _core.Endpoint.listen_locally = listen_locally_visited
+    _core.Endpoint.listen_on = listen_on_visited
+    return addresses
+
+
+def _strangers(transport):
+    with contextlib.ExitStack() as stack:
+        addresses = _visit_own_listeners(stack)
+        with Communicator(transport=transport) as comm:
+            tensor = torch.ones(5)
+            comm.all_reduce(tensor)
+            assert (tensor == 3).all()
+            assert len(addresses) == (2 if transport == "tcp" else 1)
+            listening = [
+                line.split()
+                for line in Path("/proc/self/net/tcp").read_text().splitlines()
+                if line.split()[3] == "0A"
+            ]
+            for family, address in addresses:
+                if family == socket.AF_INET:
+                    assert not any(entry[1].endswith(f":{address[1]:04X}") for entry in listening)
+                else:
+                    assert not _core.is_on_this_host(address[1:])
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_silent_and_rude_strangers_do_not_disturb_set_up(transport):
+    run_ranks(3, _strangers, transport)
+
+
+def _unreachable():
+    # Bound, so that nobody else has the port, but not listening.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = [closed.getsockname()[1]]
+        if dist.get_rank() == 0:
+            _core.Endpoint.listen_on = lambda endpoint, host: port[0]
+        dist.broadcast_object_list(port)
+        with pytest.raises(PeerError, match=f"connect to rank 0 .* at 127.0.0.1:{port[0]}"):
+            Communicator(transport="tcp")
+
+
+def test_a_failed_connection_says_which_address_was_tried():
+    run_ranks(2, _unreachable)
+
+
+def _unknown_interface():
+    if dist.get_rank() == 1:
+        os.environ["BUCKETLINE_SOCKET_IFNAME"] = "nowhere0"
+    with pytest.raises(Error, match="BUCKETLINE_SOCKET_IFNAME=nowhere0 names no interface"):
+        Communicator()
+
+
+def test_an_unknown_interface_is_named_on_every_rank():
+    run_ranks(2, _unknown_interface)
+
+
+def _two_jobs():
+    rank = dist.get_rank()
+    groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    for transport in ("shm", "tcp"):
+        with Communicator(groups[rank // 2], transport=transport) as comm:
+            tensor = torch.full((50_000,), rank)
+            comm.all_reduce(tensor)
+            assert (tensor == (1, 5)[rank // 2]).all()
+
+
+def test_two_jobs_on_one_machine():
+    run_ranks(4, _two_jobs)

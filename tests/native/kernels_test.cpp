@@ -1,0 +1,143 @@
+// Every build of the kernels that this processor can run, against plain arithmetic and each other.
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "base/codec_format.h"
+#include "check.h"
+#include "kernels/kernels.h"
+
+// The AVX-512 build's source at its vector width, in instructions that every processor has.
+#define BUCKETLINE_VECTOR_BYTES 64
+#include "kernels/build.h"
+
+namespace bucketline::testing {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+std::vector<const Kernels*> builds() {
+  static const Kernels kWide = build_kernels("64-byte vectors");
+  std::vector<const Kernels*> all(usable_kernels().begin(), usable_kernels().end());
+  all.push_back(&kWide);
+  return all;
+}
+
+float value_of(uint16_t bits, DType dtype) {
+  if (dtype == DType::kBFloat16) return std::bit_cast<float>(uint32_t{bits} << 16U);
+  const int exponent = bits >> 10 & 31;
+  const auto fraction = static_cast<float>(bits & 1023);
+  const float special = fraction == 0 ? INFINITY : NAN;
+  const float finite = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
+  return std::copysign(exponent == 31 ? special : finite, bits >> 15 == 0 ? 1.0F : -1.0F);
+}
+
+void every_16_bit_value_converts_and_rounds_to_nearest_even() {
+  for (const Kernels* build : builds()) {
+    for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+      const auto narrowed = [&](float value) {
+        uint16_t bits = 0;
+        build->narrow(dtype, &value, 1, reinterpret_cast<std::byte*>(&bits));
+        return bits;
+      };
+      for (unsigned number = 0; number <= 0xffff; ++number) {
+        const auto bits = static_cast<uint16_t>(number);
+        float wide = 0;
+        build->widen(dtype, reinterpret_cast<const std::byte*>(&bits), 1, &wide);
+        if (std::isnan(value_of(bits, dtype))) {
+          check(std::isnan(wide) && std::isnan(value_of(narrowed(wide), dtype)));
+          continue;
+        }
+        check(wide == value_of(bits, dtype) && narrowed(wide) == bits, build->instruction_set);
+        const float next = value_of(bits + 1, dtype);
+        if (!std::isfinite(next)) continue;
+        const float tie = wide + (next - wide) / 2;
+        check(narrowed(tie) == bits + bits % 2 && narrowed(std::nextafter(tie, wide)) == bits &&
+                  narrowed(std::nextafter(tie, next)) == bits + 1,
+              build->instruction_set);
+      }
+      check(std::isinf(value_of(narrowed(3.4e38F), dtype)));
+      check(std::isnan(value_of(narrowed(std::bit_cast<float>(0x7fffffffU)), dtype)));
+    }
+  }
+}
+
+// Random bits, but no float is inf or NaN: processors differ in which NaN they pass on.
+Bytes random_elements(size_t count, DType dtype, std::mt19937& random) {
+  Bytes bytes(count * size_of(dtype));
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  for (size_t top = size_of(dtype) - 1; is_real_float(dtype) && top < bytes.size();
+       top += size_of(dtype)) {
+    bytes[top] &= std::byte{0xbf};
+  }
+  return bytes;
+}
+
+void all_builds_reduce_to_the_same_bits() {
+  std::mt19937 random = seeded(1);
+  const std::array scales = {0.25, 0.5, 0.25, 0.125, 0.125};
+  for (size_t trial = 0; trial < 4000; ++trial) {
+    const auto dtype = scalar_of(static_cast<DType>(trial % 10));
+    const auto op = static_cast<ReduceOp>(trial / 10 % 5);
+    if (op == ReduceOp::kAvg && !is_real_float(dtype)) continue;
+    const size_t count = 1 + random() % 200;
+    std::vector<Bytes> data(2 + random() % 4);
+    std::vector<const std::byte*> inputs;
+    for (Bytes& input : data) {
+      input = random_elements(count, dtype, random);
+      inputs.push_back(input.data());
+    }
+    const size_t bytes = data.front().size();
+    Bytes first;
+    for (const Kernels* build : builds()) {
+      // In place, with a guard after the second output.
+      Bytes own = data.front();
+      Bytes copy(bytes + 1, std::byte{42});
+      inputs.front() = own.data();
+      build->reducer(dtype, op)(
+          {inputs.data(), inputs.size(), scales.data(), 0.625, own.data(), copy.data(), bytes});
+      if (first.empty()) first = own;
+      check(own == first && std::memcmp(own.data(), copy.data(), bytes) == 0 &&
+                copy.back() == std::byte{42},
+            text(build->instruction_set, " ", name(dtype), " ", name(op)));
+    }
+  }
+}
+
+void int8_cells_keep_their_bound_in_all_builds() {
+  std::mt19937 random = seeded(1);
+  for (int exponent = -149; exponent < 126; ++exponent) {
+    std::array<float, kCellElements> values{};
+    float largest = 0;
+    for (float& value : values) {
+      value = std::ldexp(std::uniform_real_distribution<float>(-1, 1)(random), exponent);
+      largest = std::max(largest, std::abs(value));
+    }
+    Bytes first;
+    for (const Kernels* build : builds()) {
+      Bytes cell(cell_bytes(Compression::kInt8));
+      std::array<float, kCellElements> decoded{};
+      build->encode(Compression::kInt8, values.data(), 1, cell.data());
+      build->decode(Compression::kInt8, cell.data(), 1, decoded.data());
+      if (first.empty()) first = cell;
+      check(cell == first, build->instruction_set);
+      for (size_t i = 0; i < kCellElements; ++i) {
+        check(std::abs(decoded[i] - values[i]) <= largest / 253.9F + 0x1p-142F);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace bucketline::testing
+
+int main(int argc, char** argv) {
+  using namespace bucketline::testing;
+  return run_cases(argc, argv,
+                   {{"conversions", every_16_bit_value_converts_and_rounds_to_nearest_even},
+                    {"reductions", all_builds_reduce_to_the_same_bits},
+                    {"int8", int8_cells_keep_their_bound_in_all_builds}});
+}

@@ -1,0 +1,230 @@
+// Seeded random jobs on the real engine. It also runs under the sanitizers.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <future>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "check.h"
+#include "threads_as_ranks.h"
+#include "transport/shm_channel.h"
+
+namespace bucketline::testing {
+namespace {
+
+size_t below(std::mt19937& random, size_t limit) {
+  return random() % limit;
+}
+
+float input_of(int rank, size_t index) {
+  return static_cast<float>((index * 7 + static_cast<size_t>(rank) * 13) % 31);
+}
+
+// A vector cut into spans of random length and stride, each an allocation of its own, so that a
+// sanitizer sees any access beside them.
+class Scattered {
+ public:
+  Scattered(size_t count, std::mt19937& random, SpanList& list) {
+    while (elements_.size() < count) {
+      const size_t left = count - elements_.size();
+      const size_t length = below(random, 3) == 0 ? left : 1 + below(random, left);
+      const size_t stride = below(random, 4) == 0 ? 2 : 1;
+      float* data = parts_.emplace_back((length - 1) * stride + 1).data();
+      for (size_t i = 0; i < length; ++i) elements_.push_back(data + i * stride);
+      const auto size = static_cast<int64_t>(length);
+      const auto step = static_cast<int64_t>(stride);
+      list.append(Span::strided(data, sizeof(float), {&size, 1}, {&step, 1}));
+    }
+  }
+
+  size_t size() const { return elements_.size(); }
+  float& operator[](size_t index) const { return *elements_[index]; }
+
+ private:
+  std::vector<std::vector<float>> parts_;
+  std::vector<float*> elements_;
+};
+
+// One random collective. `shared` draws what the ranks must agree on, `own` everything else.
+class Trial {
+ public:
+  Trial(int rank, int size, int lane, std::mt19937& shared, std::mt19937& own)
+      : rank_(rank), size_(size), share_(below(shared, size_t{1} << below(shared, 17))) {
+    Call& call = operation->call;
+    Request& request = call.request;
+    call.dtype = DType::kFloat32;
+    request = {static_cast<Collective>(below(shared, 5)),
+               ReduceOp::kSum,
+               static_cast<Algorithm>(below(shared, 6)),
+               Compression::kNone,
+               0,
+               lane};
+    if (is_rooted(request.collective)) request.root = static_cast<int>(below(shared, size));
+    if (request.collective == Collective::kAllReduce && below(shared, 2) == 0) {
+      request.algorithm = Algorithm::kAuto;
+      request.compression = static_cast<Compression>(1 + below(shared, 3));
+    }
+    const bool sharded = is_sharded(request.collective);
+    const size_t whole = share_ * size + (sharded ? 0 : below(shared, size));
+    const bool gathers = request.collective == Collective::kAllGather;
+    std::mt19937& cuts = request.compression == Compression::kInt8 ? shared : own;
+    output_ = std::make_unique<Scattered>(sharded && !gathers ? share_ : whole, cuts, call.output);
+    if (sharded) shards_ = std::make_unique<Scattered>(gathers ? share_ : whole, own, call.shards);
+    const Scattered& input = sharded ? *shards_ : *output_;
+    for (size_t i = 0; i < input.size(); ++i) input[i] = input_of(rank, i);
+  }
+
+  void verify() const {
+    const Request& request = operation->call.request;
+    const float tolerance =
+        request.compression == Compression::kNone ? 0 : 0.3F * static_cast<float>(size_);
+    for (size_t i = 0; i < output_->size(); ++i) {
+      if (std::abs((*output_)[i] - expected(request, i)) <= tolerance) continue;
+      check(false, text(name(request.collective), " by ", name(request.algorithm), " on ", size_,
+                        " ranks is wrong at ", i, " of ", output_->size()));
+    }
+  }
+
+  std::shared_ptr<Operation> operation = std::make_shared<Operation>();
+
+ private:
+  float expected(const Request& request, size_t index) const {
+    if (request.collective == Collective::kBroadcast) return input_of(request.root, index);
+    if (request.collective == Collective::kAllGather) {
+      return input_of(static_cast<int>(index / share_), index % share_);
+    }
+    if (request.collective == Collective::kReduce && rank_ != request.root) {
+      return input_of(rank_, index);
+    }
+    if (request.collective == Collective::kReduceScatter) index += rank_ * share_;
+    float sum = 0;
+    for (int rank = 0; rank < size_; ++rank) sum += input_of(rank, index);
+    return sum;
+  }
+
+  int rank_;
+  int size_;
+  size_t share_;
+  std::unique_ptr<Scattered> output_;
+  std::unique_ptr<Scattered> shards_;
+};
+
+// Blocking and asynchronous calls with random delays. `midway` runs between two of them.
+void use_lane(Communicator& communicator, int rank, int size, int lane, unsigned seed,
+              const std::function<void()>& midway = {}) {
+  constexpr int kTrials = 12;
+  std::mt19937 shared(seed * 16 + lane);
+  std::mt19937 own(shared() + rank);
+  std::vector<Trial> trials;
+  trials.reserve(kTrials);
+  for (int i = 0; i < kTrials; ++i) {
+    const Trial& trial = trials.emplace_back(rank, size, lane, shared, own);
+    if (below(own, 4) == 0)
+      std::this_thread::sleep_for(std::chrono::microseconds(below(own, 2000)));
+    if (midway && i == static_cast<int>(seed % kTrials)) midway();
+    if (below(own, 2) == 0) {
+      communicator.submit(trial.operation);
+    } else {
+      communicator.run(*trial.operation, {});
+      trial.verify();
+    }
+  }
+  for (const Trial& trial : trials) {
+    communicator.wait(*trial.operation, {});
+    trial.verify();
+  }
+}
+
+Job random_job(unsigned seed, size_t fewest_ranks) {
+  std::mt19937 random(seed);
+  Job job{std::vector<int>(fewest_ranks + seed % (9 - fewest_ranks)),
+          1 + static_cast<int>(below(random, 3))};
+  const size_t hosts = 1 + below(random, job.hosts.size());
+  for (size_t rank = 0; rank < job.hosts.size(); ++rank)
+    job.hosts[rank] = static_cast<int>(rank % hosts);
+  return job;
+}
+
+void random_collectives_are_right() {
+  for (unsigned seed = 0; seed < 16; ++seed) {
+    const Job job = random_job(seed, 1);
+    const auto size = static_cast<int>(job.hosts.size());
+    run_ranks(job, [&](Communicator& communicator, int rank) {
+      std::vector<std::future<void>> lanes(job.lanes);
+      for (int lane = 0; lane < job.lanes; ++lane) {
+        lanes[lane] = std::async(std::launch::async,
+                                 [&, lane] { use_lane(communicator, rank, size, lane, seed); });
+      }
+      for (auto& lane : lanes) lane.get();
+    });
+  }
+}
+
+// The memory is freed as the exception leaves use_lane, so a sanitizer sees any later access.
+void a_failure_lets_go_of_all_memory() {
+  for (unsigned seed = 0; seed < 14; ++seed) {
+    const Job job = random_job(seed, 2);
+    const auto size = static_cast<int>(job.hosts.size());
+    const int quitter = static_cast<int>(seed) % size;
+    run_ranks(job, [&](Communicator& communicator, int rank) {
+      try {
+        use_lane(communicator, rank, size, 0, seed, [&] {
+          if (rank == quitter) communicator.abort("quit");
+        });
+        check(false, "finished without the rank that quit");
+      } catch (const Error& error) {
+        check(error.failure().ranks == std::vector{quitter}, error.what());
+      }
+    });
+  }
+}
+
+// In a job each end maps the memory at an address of its own, which hides it from ThreadSanitizer.
+void slots_pass_safely_between_two_ends() {
+  constexpr size_t kSlotBytes = 256;
+  constexpr uint64_t kMessages = 20000;
+  const auto memory = std::make_shared<Mapping>(ShmChannel::shared_bytes(kSlotBytes));
+  ShmChannel asker(1, true, memory, 0, kSlotBytes, std::make_shared<Doorbell>());
+  ShmChannel answerer(0, false, memory, 0, kSlotBytes, std::make_shared<Doorbell>());
+  const auto length = [](uint64_t number) { return 1 + number * 37 % kSlotBytes; };
+  const std::jthread answering([&] {
+    for (uint64_t number = 0; number < kMessages; std::this_thread::yield()) {
+      const std::byte* question = answerer.peek(number, length(number), nullptr);
+      if (question == nullptr || !answerer.has_room()) continue;
+      const bool is_reply = number % 3 != 0;
+      std::byte* answer = answerer.slot(length(number), is_reply);
+      for (size_t i = 0; i < length(number); ++i) answer[i] = ~question[i];
+      answerer.send(number, answer, length(number), is_reply);
+      answerer.release();
+      ++number;
+    }
+  });
+  size_t wrong = 0;
+  for (uint64_t sent = 0, received = 0; received < kMessages; std::this_thread::yield()) {
+    for (; sent < kMessages && asker.has_room(); ++sent) {
+      const std::vector question(length(sent), static_cast<std::byte>(sent));
+      asker.send(sent, question.data(), question.size(), false);
+    }
+    while (const std::byte* answer = asker.peek(received, length(received), nullptr)) {
+      wrong += length(received) -
+               std::count(answer, answer + length(received), ~static_cast<std::byte>(received));
+      asker.release();
+      ++received;
+    }
+  }
+  check(wrong == 0);
+}
+
+}  // namespace
+}  // namespace bucketline::testing
+
+int main(int argc, char** argv) {
+  using namespace bucketline::testing;
+  return run_cases(argc, argv,
+                   {{"collectives", random_collectives_are_right},
+                    {"failure", a_failure_lets_go_of_all_memory},
+                    {"slots", slots_pass_safely_between_two_ends}});
+}
