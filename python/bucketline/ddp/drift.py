@@ -4,7 +4,8 @@ import enum
 
 WINDOW = 10  # steps whose median counts as one observation
 
-_SHARE = 0.15
+_CHANGED = 0.15
+_MISPREDICTED = 0.3
 _LEAST_SECONDS = 1e-3
 _FIRST_PATIENCE = 3
 _MOST_PATIENCE = 96
@@ -24,9 +25,12 @@ class Drift:
 
     def __init__(self) -> None:
         self._patience = _FIRST_PATIENCE
-        self.reset()
+        self._was_mispredicted = False
+        self.expect(0.0, 0.0)
 
-    def reset(self) -> None:
+    def expect(self, step: float, wait: float) -> None:
+        """Starts over with a plan that should give these times."""
+        self._predicted = (step, wait)
         self._usual: tuple[float, float] | None = None
         self._streak = 0  # positive for slower windows, negative for faster ones
         self._calm = 0
@@ -35,20 +39,27 @@ class Drift:
         """Takes a window's typical step and wait. A step of 0 means that none was timed."""
         if step == 0:
             return None
-        if self._usual is None:
-            self._usual = (step, wait)
-            return None
-        usual_step, usual_wait = self._usual
-        change = step - usual_step
-        if abs(change) <= max(_SHARE * min(step, usual_step), _LEAST_SECONDS):
+        usual_step, usual_wait = self._usual = self._usual or self._first_window(step, wait)
+        if not _differ(step, usual_step, _CHANGED):
             self._streak = 0
             self._calm += 1
             if self._calm >= 10 * self._patience:
                 self._patience, self._calm = max(_FIRST_PATIENCE, self._patience // 2), 0
             return None
-        self._streak = max(self._streak, 0) + 1 if change > 0 else min(self._streak, 0) - 1
+        self._calm = 0
+        self._streak = max(self._streak, 0) + 1 if step > usual_step else min(self._streak, 0) - 1
         if abs(self._streak) < self._patience:
             return None
         self._patience = min(2 * self._patience, _MOST_PATIENCE)
-        self.reset()
-        return Cause.WAITING if abs(wait - usual_wait) > abs(change) / 4 else Cause.COMPUTE
+        is_waiting = abs(wait - usual_wait) > abs(step - usual_step) / 4
+        return Cause.WAITING if is_waiting else Cause.COMPUTE
+
+    def _first_window(self, step: float, wait: float) -> tuple[float, float]:
+        """The steps may have changed since they were profiled. Twice running, the model is off."""
+        was_mispredicted = self._was_mispredicted
+        self._was_mispredicted = _differ(step, self._predicted[0], _MISPREDICTED)
+        return self._predicted if self._was_mispredicted and not was_mispredicted else (step, wait)
+
+
+def _differ(one: float, other: float, share: float) -> bool:
+    return abs(one - other) > max(share * min(one, other), _LEAST_SECONDS)

@@ -159,7 +159,11 @@ class Tuner:
     def _settle(self, staleness: int) -> None:
         self.profile = self._planned_by_rank_0(self._lanes, staleness, self.profile)
         self.plan = self.profile.plan
-        self._drift.reset()
+        expected = [0.0, 0.0]
+        if self._communicator.rank == 0:
+            prediction = planning.predict(self.profile.workload, self.profile.network, self.plan)
+            expected = [prediction.step, prediction.exposed]
+        self._drift.expect(*self._control.combine(expected, "max"))
         self._enter(_Phase.WATCHING, drift.WINDOW)
         _LOG.info(
             "plan %s: %d groups, %d lanes", self.plan.name, len(self.plan.groups), self.plan.lanes

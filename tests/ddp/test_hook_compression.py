@@ -1,0 +1,169 @@
+"""Compression and error feedback in the hook."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from hook_harness import (
+    Mlp,
+    assert_identical,
+    assert_same_on_all_ranks,
+    gradients,
+    hooked,
+    loss_of,
+    seeded,
+    train,
+    watching_all_reduces,
+)
+from test_hook_buckets import Interleaved
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import bucketline
+from ranks import run_ranks
+
+# The error of two roundings, as a share of the largest gradient of any rank.
+BOUNDS = {"fp16": 2 * 2**-11, "bf16": 2 * 2**-8, "int8": 2 / 254}
+
+
+class Given(nn.Module):
+    """Its gradients are its inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.large = nn.Parameter(torch.zeros(700))
+        self.small = nn.Parameter(torch.zeros(30))
+
+    def forward(self, large, small):
+        return self.large @ large + self.small @ small
+
+
+def inputs(rank):
+    generator = torch.Generator().manual_seed(rank)
+    return torch.rand(700, generator=generator), torch.rand(30, generator=generator) * 1e-3
+
+
+def true_gradients():
+    ranks = [inputs(rank) for rank in range(dist.get_world_size())]
+    return [torch.stack(each).mean(0) for each in zip(*ranks, strict=True)]
+
+
+def step(ddp, scale=1.0, large_factor=1.0):
+    ddp.zero_grad()
+    large, small = inputs(dist.get_rank())
+    (ddp(large * large_factor, small) * scale).backward()
+    return [each / scale for each in gradients(ddp)]
+
+
+def error(actual):
+    """The largest error, with each parameter's as a share of that parameter's range."""
+    pairs = zip(actual, true_gradients(), (1, 1e-3), strict=True)
+    return max(((ours - true).abs().max() / size).item() for ours, true, size in pairs)
+
+
+def mean_of(history):
+    return [torch.stack(each).mean(0) for each in zip(*history, strict=True)]
+
+
+ONE_BUCKET = {"bucket_cap_mb": 25}
+
+
+def _bounds():
+    for codec, bound in BOUNDS.items():
+        ddp = hooked(Given(), ddp=ONE_BUCKET, compression=codec, error_feedback=False)
+        history = [step(ddp) for _ in range(12)]
+        assert all(bound / 50 < error(each) <= bound for each in history)
+        assert_same_on_all_ranks(history)
+        sent = bucketline.state_of(ddp).report().bytes_per_step
+        assert sent == (730 + 3 * 4 if codec == "int8" else 730 * 2)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_small_gradient_survives_beside_a_large_one_in_its_bucket(ranks):
+    run_ranks(ranks, _bounds)
+
+
+def _dtypes():
+    expected = train(DistributedDataParallel(seeded(Interleaved)), 3)
+    for codec in BOUNDS:
+        actual = train(hooked(seeded(Interleaved), compression=codec), 3)
+        torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.002)
+
+
+def test_float64_and_complex_gradients_are_compressed_too():
+    run_ranks(2, _dtypes)
+
+
+def _feedback():
+    def mean_error(**options):
+        ddp = hooked(Given(), **options)
+        return error(mean_of([step(ddp) for _ in range(40)]))
+
+    assert mean_error(compression="int8") < mean_error(compression="int8", error_feedback=False) / 8
+    assert mean_error(compression="bf16", error_feedback=True) < mean_error(compression="bf16") / 8
+
+
+def test_error_feedback_cancels_rounding_errors_and_is_the_default_for_int8_alone():
+    run_ranks(3, _feedback)
+
+
+def _follows_scale():
+    for staleness in (0, 1):
+        scaler = torch.amp.GradScaler("cpu")
+        options = {"compression": "int8", "deterministic": True, "staleness": staleness}
+        plain = hooked(Given(), warmup_steps=1, **options)
+        scaled = hooked(Given(), warmup_steps=1, grad_scaler=scaler, **options)
+        # Powers of two round alike, so only a residual at the wrong scale could change a bit.
+        for scale in (1024.0, 1024.0, 2.0, 2.0, 4096.0, 8.0):
+            scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
+            assert_identical(step(scaled, scale), step(plain))
+
+
+def test_error_feedback_follows_the_loss_scale():
+    run_ranks(2, _follows_scale)
+
+
+def _not_poisoned():
+    for staleness in (0, 1):
+        ddp = hooked(Given(), compression="int8", staleness=staleness, warmup_steps=1)
+        history = []
+        for number in range(8):
+            # One rank has an inf in one parameter, and the other parameter is huge everywhere.
+            overflows = number == 3
+            factor = math.inf if overflows and dist.get_rank() == 1 else 1.0
+            history.append(step(ddp, 1e30 if overflows else 1.0, factor))
+        spoilt = 3 + staleness
+        assert not history[spoilt][0].isfinite().any()
+        assert all(error(each) <= 2 * BOUNDS["int8"] for each in history[spoilt + 1 :])
+
+
+def test_a_non_finite_step_reaches_every_rank_and_leaves_no_trace():
+    run_ranks(3, _not_poisoned)
+
+
+def _beyond_float16():
+    scaler = torch.amp.GradScaler("cpu", 1.0)
+    ddp = hooked(Given(), compression="fp16", staleness=1, warmup_steps=1, grad_scaler=scaler)
+    history = [step(ddp, large_factor=1e6 if number == 3 else 1.0) for number in range(5)]
+    assert not history[3][0].isfinite().any()
+    assert error(history[4]) <= BOUNDS["fp16"]
+
+
+def test_grad_scaler_hears_at_once_of_a_stale_gradient_too_large_for_fp16():
+    run_ranks(2, _beyond_float16)
+
+
+def _collectives():
+    for deterministic, expected in ((False, [6]), (True, [1] * 6)):
+        ddp = hooked(Mlp(), compression="int8", plan="single", deterministic=deterministic)
+        train(ddp, 2)
+        ddp.zero_grad()
+        with watching_all_reduces() as calls:
+            loss_of(ddp, 2).backward()
+        assert [call["tensors"] for call in calls] == expected
+        assert bucketline.state_of(ddp).report().collectives_per_step == len(expected)
+
+
+def test_a_compressed_group_is_one_collective_unless_it_must_be_deterministic():
+    run_ranks(2, _collectives)

@@ -1,0 +1,271 @@
+"""Options, copies, refusals and failures."""
+
+import copy
+import gc
+import io
+import os
+import pickle
+import signal
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from hook_harness import (
+    WAYS,
+    Mlp,
+    assert_close,
+    batch,
+    hooked,
+    loss_of,
+    seeded,
+    train,
+    watching_all_reduces,
+)
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as optimizers
+
+import bucketline
+from ranks import run_ranks
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"plan": "wfpb"}, ValueError, "'wfbp'.*or the path of a saved profile; got 'wfpb'"),
+        ({"plan": 3}, TypeError, "plan must be"),
+        ({"plan": __file__}, ValueError, "test_hook_state.py"),
+        ({"algorithm": "star"}, ValueError, "algorithm must be one of"),
+        ({"algorithm": "ring", "compression": "int8"}, ValueError, "needs algorithm"),
+        ({"algorithm": "ring", "deterministic": True}, ValueError, "needs deterministic=False"),
+        ({"compression": "int4"}, ValueError, "compression must be one of"),
+        ({"error_feedback": True}, ValueError, "needs compression"),
+        ({"deterministic": "yes"}, TypeError, "True, False or None"),
+        ({"staleness": 2}, ValueError, "staleness must be from 0 to 1"),
+        ({"warmup_steps": -1}, ValueError, "warmup_steps must be at least 0"),
+        ({"grad_scaler": 1024}, TypeError, "GradScaler"),
+        ({"lanes": 0}, ValueError, "lanes must be"),
+        ({"transport": "udp"}, ValueError, "transport must be"),
+        ({"timeout": 0}, ValueError, "timeout must be"),
+        ({"process_group": "world"}, TypeError, "process_group must be"),
+        ({"compresion": "int8"}, TypeError, "compresion"),
+    ],
+)
+def test_a_bad_option_is_refused_before_there_is_a_process_group(options, error, message):
+    with pytest.raises(error, match=message):
+        bucketline.HookState(**options)
+
+
+def test_wrap_and_attach_say_what_they_take():
+    with pytest.raises(TypeError, match=r"'stalenes' is neither.*staleness"):
+        bucketline.wrap(Mlp(), stalenes=1)
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
+        bucketline.wrap(Mlp)
+    for function in (bucketline.attach, bucketline.state_of):
+        with pytest.raises(TypeError, match=r"got Mlp.*bucketline\.wrap\(module\)"):
+            function(Mlp())
+
+
+def test_a_state_that_never_ran_can_be_asked_and_closed(tmp_path):
+    state = bucketline.HookState()
+    assert "no plan yet" in str(state.report())
+    assert state.state_dict()["steps"] == 0
+    with pytest.raises(RuntimeError, match="no profile yet"):
+        state.save_profile(tmp_path / "profile.json")
+    state.flush()
+    state.close()
+
+
+def _made_early(state):
+    ddp = DistributedDataParallel(seeded(Mlp), bucket_cap_mb=1e-6)
+    ddp.register_comm_hook(state, bucketline.comm_hook)
+    train(ddp, 3)
+    assert bucketline.state_of(ddp) is state
+    # Frameworks wrap the model anew for a second run, and register the same state.
+    model = ddp.module
+    del ddp
+    gc.collect()
+    ddp = DistributedDataParallel(model, bucket_cap_mb=1e-6)
+    ddp.register_comm_hook(state, bucketline.comm_hook)
+    expected = train(DistributedDataParallel(copy.deepcopy(model)))
+    assert_close(train(ddp), expected)
+    return state.report().steps, state.report().collectives_per_step
+
+
+def test_a_state_made_before_the_process_group_is_pickled_to_the_ranks():
+    assert run_ranks(2, _made_early, bucketline.HookState(plan="wfbp")) == [(9, 6)] * 2
+
+
+def _copies():
+    ddp = hooked(seeded(Mlp), staleness=1, warmup_steps=1)
+    train(ddp, 3)
+    state, file = bucketline.state_of(ddp), io.BytesIO()
+    torch.save(ddp, file)
+    for twin in (copy.deepcopy(ddp), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        expected = train(DistributedDataParallel(copy.deepcopy(ddp.module)), 2)
+        with watching_all_reduces() as calls:
+            assert_close(train(twin, 2), expected)
+        assert calls == []
+        with pytest.raises(ValueError, match="a copy of a DDP module calls no comm hook"):
+            bucketline.state_of(twin)
+        attached = bucketline.attach(twin)
+        train(twin, 2)
+        assert bucketline.state_of(twin) is attached
+        assert attached.report().steps == 2
+    assert_close(
+        pickle.loads(pickle.dumps(state)).state_dict()["pending"], state.state_dict()["pending"]
+    )
+    train(ddp, 1)
+    assert state.report().steps == 4
+
+
+def test_a_copy_of_the_module_leaves_the_original_alone():
+    run_ranks(2, _copies)
+
+
+def _refusals():
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    for way in WAYS:
+        with pytest.raises(ValueError, match="skip_all_reduce_unused_params"):
+            train(hooked(Mlp(), way, skipping))
+        with (
+            torch._dynamo.config.patch(optimize_ddp="python_reducer"),
+            pytest.raises(ValueError, match="python_reducer"),
+        ):
+            train(hooked(Mlp(), way))
+    with pytest.raises(ValueError, match="needs the model on a CUDA device"):
+        hooked(Mlp(), algorithm="nccl")
+
+    ddp = DistributedDataParallel(Mlp())
+    with pytest.raises(ValueError, match="lacks Bucketline's hook"):
+        bucketline.state_of(ddp)
+    with pytest.raises(TypeError, match=r"bucketline\.attach\(ddp\) instead"):
+        bucketline.wrap(ddp)
+    ddp.register_comm_hook(None, allreduce_hook)
+    with pytest.raises(ValueError, match="has a comm hook already"):
+        bucketline.attach(ddp)
+
+    for state, error, message in (
+        (None, TypeError, "must be a bucketline.HookState"),
+        (bucketline.state_of(first := hooked(Mlp())), ValueError, "a HookState of its own"),
+    ):
+        ddp = DistributedDataParallel(Mlp())
+        ddp.register_comm_hook(state, bucketline.comm_hook)
+        with pytest.raises(error, match=message):
+            train(ddp)
+    del first
+
+
+def test_what_cannot_work_is_refused_with_a_message():
+    run_ranks(2, _refusals)
+
+
+def _disagreement():
+    for way in WAYS:
+        with pytest.raises(bucketline.MismatchError, match="compression") as caught:
+            train(hooked(Mlp(), way, compression="fp16" if dist.get_rank() == 1 else None))
+        assert caught.value.ranks == (1,)
+
+
+def test_ranks_with_different_options_fail_at_set_up():
+    run_ranks(3, _disagreement)
+
+
+def _killed(options):
+    ddp = hooked(Mlp(), **options)
+    train(ddp, 3)
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(bucketline.PeerError, match="rank 1") as caught:
+        train(ddp, 2)
+    bucketline.state_of(ddp).close()
+    return caught.value.ranks
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"plan": "wfbp"}, {"transport": "tcp"}, {"staleness": 1, "warmup_steps": 1}],
+    ids=("wfbp", "tcp", "stale"),
+)
+def test_backward_names_a_rank_that_was_killed(options):
+    assert run_ranks(5, _killed, options, victims=(1,)) == [(1,), None, (1,), (1,), (1,)]
+
+
+def _absent():
+    ddp = hooked(Mlp(), timeout=3)
+    train(ddp, 2)
+    if dist.get_rank() != 2:
+        with pytest.raises(bucketline.CollectiveTimeout) as caught:
+            train(ddp, 1)
+        assert caught.value.ranks == (2,)
+    dist.barrier()
+
+
+def test_backward_names_a_rank_that_never_arrives():
+    run_ranks(3, _absent)
+
+
+def die_midway(ddp, layer):
+    def die(_):
+        raise MemoryError
+
+    handle = layer.weight.register_hook(die)
+    with pytest.raises(MemoryError):
+        loss_of(ddp, 0).backward()
+    handle.remove()
+
+
+def _dead_pass():
+    def run(ddp):
+        train(ddp, 2)
+        die_midway(ddp, ddp.module.first)
+        with pytest.raises(RuntimeError, match="Expected to have finished reduction"):
+            ddp(batch(0))
+        ddp.reducer._reset_state()
+        return train(ddp)
+
+    expected = run(DistributedDataParallel(seeded(Mlp)))
+    for plan in ("wfbp", "single"):
+        assert_close(run(hooked(seeded(Mlp), plan=plan)), expected)
+
+    ddp = hooked(Mlp(), plan="wfbp")
+    train(ddp, 2)
+    die_midway(ddp, ddp.module.first if dist.get_rank() else ddp.module.middle)
+    ddp.reducer._reset_state()
+    with pytest.raises(bucketline.MismatchError):
+        train(ddp)
+
+
+def test_training_goes_on_after_a_dead_pass_only_if_all_ranks_got_as_far():
+    run_ranks(2, _dead_pass)
+
+
+def _lifetime():
+    def resources():
+        return len(os.listdir("/proc/self/fd")), len(optimizers._global_optimizer_pre_hooks)  # noqa: PTH208
+
+    train(hooked(Mlp()), 2)
+    gc.collect()
+    before = resources()
+    ddp = hooked(Mlp(), staleness=1, warmup_steps=1)
+    train(ddp, 2)
+    assert resources() > before
+    state = bucketline.state_of(ddp)
+    state.close()
+    state.close()
+    assert resources() == before
+    assert state.state_dict()["pending"] and state.report().steps == 2
+    with pytest.raises(RuntimeError, match="state is closed"):
+        train(ddp, 1)
+
+    ddp = hooked(Mlp(), staleness=1, warmup_steps=1)
+    train(ddp, 2)
+    state = weakref.ref(bucketline.state_of(ddp))
+    del ddp
+    gc.collect()
+    assert (state(), resources()) == (None, before)
+
+
+def test_closing_or_dropping_the_module_frees_everything():
+    run_ranks(2, _lifetime)
