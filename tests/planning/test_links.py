@@ -30,8 +30,9 @@ def test_a_link_that_is_always_full_has_no_startup_to_overlap():
 
 @pytest.mark.parametrize("compression", [None, "bf16", "int8"])
 def test_costs_agree_one_by_one_and_all_at_once(compression):
-    costs = Costs(random_case(0, 5)[1], compression=compression)
-    sizes = [0, 4, 1000, 123_456, 1 << 26, 1 << 30]
+    curves = {**random_case(0, 5)[1].curves, "chain": Curve((10, 1000), (1e-6, 2e-6))}
+    costs = Costs(Network(4, curves), compression=compression)
+    sizes = [0, 1000, 1001, *(int(1.3**power) for power in range(100))]
     expected = [costs.of(size, "float32").total for size in sizes]
     assert list(costs.totals(np.array(sizes, float), "float32")) == approx(expected)
 

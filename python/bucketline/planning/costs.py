@@ -1,6 +1,8 @@
 """The cost of reducing one group, and the algorithm that makes it least."""
 
+import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +14,7 @@ from bucketline.planning.workload import NUMBER_BYTES
 Floats = NDArray[np.float64]
 _Size = TypeVar("_Size", int, Floats)
 
+_LARGEST = 1 << 62
 _INT8_BLOCK = 256
 _INT8_SCALE_BYTES = 4
 
@@ -65,17 +68,23 @@ class Costs:
 
     def totals(self, sizes: Floats, dtype: str) -> Floats:
         """`of(size, dtype).total` for many sizes at once."""
-        sent = encoded_bytes(sizes, dtype, self.compression)
-        best = np.full_like(sent, np.inf if self._curves else 0)
-        largest = sent.max()
-        for name, curve in self._curves.items():
-            seconds = np.interp(sent, curve.sizes, curve.seconds)
-            if largest > self._trusted_up_to[name]:
-                seconds[sent > curve.sizes[-1]] = np.inf
-            elif largest > curve.sizes[-1]:
-                seconds += np.maximum(sent - curve.sizes[-1], 0) * curve.per_byte
-            np.minimum(best, seconds, out=best)
-        return best
+        return np.interp(encoded_bytes(sizes, dtype, self.compression), *self._fastest_curve)
+
+    @cached_property
+    def _fastest_curve(self) -> tuple[Floats, Floats]:
+        """The points of the least of all curves, which also bends wherever two of them cross."""
+        curves = self._curves.values()
+        bends = {0, _LARGEST, *(size for curve in curves for size in curve.sizes)}
+        bends |= {curve.sizes[-1] + 1 for curve in curves}
+        for low, high in itertools.pairwise(sorted(bends)):
+            for one, other in itertools.combinations(curves, 2):
+                before, after = one(low) - other(low), one(high) - other(high)
+                if before * after < 0:
+                    crossing = low + int((high - low) * before / (before - after))
+                    bends |= {crossing, crossing + 1}
+        sizes = sorted(bends)
+        seconds = [self._cost(size, None).total for size in sizes]
+        return np.array(sizes, np.float64), np.array(seconds)
 
     def _cost(self, sent: int, algorithm: str | None) -> Cost:
         if not self._curves:

@@ -52,10 +52,10 @@ def predict(
     cause = max(losses, key=losses.__getitem__)
     if step - workload.compute <= _NOTABLE * step:
         cause = "compute"
-    share = f"{(step - compute) / step:.0%}" if step > compute else "0%"
+    share = f"{(step - compute) / step if step > compute else 0:.1%}"
     hidden_by = ("compute", slowest.compute) if plan.staleness else ("backward", slowest.backward)
     sentences = {
-        "compute": f"compute: communication adds only {share} to it",
+        "compute": f"compute: communication takes only {share} of the step",
         "straggler": f"a straggler: every rank waits for one that takes {slowdown:g} times as long",
         "data": f"data loading: ranks wait {_ms(losses['data'])} a step for their batches",
         "processor": f"the processor: sending takes it from compute, and costs {share} of the step",

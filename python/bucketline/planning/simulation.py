@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bucketline.planning import tasks
-from bucketline.planning.costs import encoded_bytes
 from bucketline.planning.hosts import Hosts
 from bucketline.planning.network import Network
 from bucketline.planning.plan import Plan
@@ -91,9 +90,9 @@ class Simulation:
     def _collective_events(self, rank: int) -> Iterator[Event]:
         buckets, plan = self._workload.buckets, self._plan
         for number, (group, cost) in enumerate(zip(plan.groups, self._graph.costs, strict=True)):
-            dtype, track = buckets[group.buckets[0]].dtype, lane_track(group.lane)
+            track = lane_track(group.lane)
             details: dict[str, str | int] = {
-                "bytes": encoded_bytes(group.bytes(buckets), dtype, plan.compression),
+                "bytes": group.bytes(buckets),
                 "algorithm": cost.algorithm,
                 "buckets": len(group.buckets),
             }
