@@ -33,12 +33,15 @@ class Replay(nn.Module):
             weight.grad = torch.ones_like(weight)
         self._layers = list(zip(layers, self.weights, strict=True))
         self._rank, self._layer_overhead = rank, layer_overhead
+        self._updated = next(weight for weight in self.weights if weight.numel()).detach()[:1]
         self._step = 0
         self._overrun = 0.0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         end = time.perf_counter() + sum(layer.forward for layer, _ in self._layers)
         self._step, self._overrun = self._step + 1, 0.0
+        # This stands for the optimizer, by whose update the hook tells one step from the next.
+        self._updated.add_(1)
         for index, (_, weight) in enumerate(self._layers):
             x = _Layer.apply(x, weight, self, index)
         self._sleep_until(end)
