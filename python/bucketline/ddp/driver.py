@@ -126,7 +126,7 @@ class Driver:
         if is_counting:
             is_last = sum(map(len, backward.keys)) >= self._owner.parameter_count
         if is_last:
-            step.backward_end = self.recorder.clock.now()
+            self.recorder.end_backward(step)
 
         future = HeldFuture(devices=self._future_devices)
         buffer = bucket.buffer()

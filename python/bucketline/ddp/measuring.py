@@ -51,12 +51,17 @@ def measure_interference(
     """
     figures = [0.0] * 4
     if alone and beside:
-        unhindered = statistics.median(map(_backward, alone))
+        # A backward pass that computes varies by more than a fast all-reduce takes, but the time
+        # it spends off the processor does not. Only the whole shows the effect on the caches.
+        delays = [
+            statistics.median(map(measure, beside)) - statistics.median(map(measure, alone))
+            for measure in (_backward, _off_processor)
+        ]
         overlaps, totals = zip(*map(_time_in_flight, beside), strict=True)
         figures = [
-            unhindered,
+            statistics.median(map(_backward, alone)),
             statistics.median(overlaps),
-            statistics.median(map(_backward, beside)) - unhindered,
+            max(delays),
             statistics.median(totals) - sending,
         ]
     backward, overlap, compute_lost, sending_lost = control.combine(figures, "sum")
@@ -71,6 +76,10 @@ def measure_interference(
 
 def _backward(step: Step) -> float:
     return float(step.backward_end - step.backward_start) - step.submitting
+
+
+def _off_processor(step: Step) -> float:
+    return _backward(step) - step.processor
 
 
 def _time_in_flight(step: Step) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Step:
     backward_end: Mark = None
     end: Mark = None
     submitting: float = 0.0  # the training thread's time in starting all-reduces
+    processor: float = 0.0  # that thread's processor time in backward, on the host
     collectives: int = 0
     transfers: list[Transfer] = field(default_factory=list)
 
@@ -47,6 +49,7 @@ class Recorder:
         self._start: Mark = None
         self._forward_start: Mark = None
         self._forward: tuple[Mark, Mark] | None = None
+        self._processor_at_forward_end = 0.0
 
     def begin_forward(self) -> None:
         self._forward_start = self.clock.now()
@@ -54,11 +57,17 @@ class Recorder:
     def end_forward(self) -> None:
         if self._forward_start is not None:
             self._forward = (self._forward_start, self.clock.now())
+            self._processor_at_forward_end = time.thread_time()
 
     def begin_step(self, number: int, *, is_timed: bool) -> Step:
         step = Step(number, self._start if is_timed else None, self._forward)
         self._start = self._forward_start = self._forward = None
         return step
+
+    def end_backward(self, step: Step) -> None:
+        step.backward_end = self.clock.now()
+        if step.forward is not None:
+            step.processor = time.thread_time() - self._processor_at_forward_end
 
     def end_step(self, step: Step) -> None:
         step.end = self._start = self.clock.now()
