@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/codec_format.h"
+#include "base/dtype.h"
+#include "base/request.h"
+#include "base/span.h"
+
+// Each function puts kernels on a stream and returns. An address need only be aligned to its
+// elements. Complex numbers are handled as pairs of reals.
+namespace bucketline::cuda::kernels {
+
+// A floating-point element becomes element * factor / divisor, in float32 or wider.
+struct Scaling {
+  DType dtype = DType::kUInt8;
+  double factor = 1;
+  double divisor = 1;
+
+  bool changes_values() const { return factor != 1 || divisor != 1; }
+};
+
+struct Piece {
+  const std::byte* from;
+  std::byte* to;
+  size_t bytes;
+};
+
+// As many as fit in a kernel's 4 KiB of arguments, which spares a table in device memory.
+inline constexpr size_t kPiecesPerLaunch = 128;
+
+// Packs or unpacks. No piece may be empty.
+void copy(std::span<const Piece> pieces, const Scaling& scaling, cudaStream_t stream);
+
+enum class Direction : uint8_t { kPack, kUnpack };
+
+// Moves a tensor of any layout to or from `buffer`, where it lies in its logical order.
+void copy_strided(Direction direction, const Span& tensor, std::byte* buffer,
+                  const Scaling& scaling, cudaStream_t stream);
+
+// A step's operands, left to right. Those that were received lie `stride` bytes apart, a multiple
+// of 16, and the local one stands among them at `local_at`.
+struct Operands {
+  static constexpr int kNoLocal = -1;
+
+  int count = 0;
+  int local_at = kNoLocal;
+  const std::byte* received = nullptr;
+  size_t stride = 0;
+
+  __host__ __device__ bool has_local() const { return local_at != kNoLocal; }
+  __host__ __device__ const std::byte* received_at(int operand) const {
+    return received + (has_local() && operand > local_at ? operand - 1 : operand) * stride;
+  }
+};
+
+// Operands beyond this many take the last one's scale.
+inline constexpr size_t kDistinctScales = 32;
+
+struct Reduction {
+  DType dtype = DType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  Operands operands;
+  const std::byte* local = nullptr;
+  std::byte* result = nullptr;  // may be `local`
+  size_t bytes = 0;
+  // For `avg`: the result is (sum of scale * operand) / divisor.
+  std::span<const float> scales;
+  double divisor = 1;
+};
+
+void reduce(const Reduction& reduction, cudaStream_t stream);
+
+// Elements of one tensor that fill a compressed message from element `first` on.
+struct Segment {
+  std::byte* tensor;
+  std::byte* residual;  // or null
+  size_t first;
+  size_t count;
+};
+
+inline constexpr size_t kSegmentsPerLaunch = 96;
+
+// One step of a compressed all-reduce, straight from and to the tensors. It sums its operands in
+// float32, decoding those received and adding the residual to the local one, and divides. With
+// `encoded` it then encodes the result, adopts the decoded value and keeps the error as the new
+// residual. With `stores` it writes the value to the tensors.
+//
+// An int8 message holds the elements of all its cells and then their scales, which keeps the
+// elements aligned.
+struct CodecStep {
+  Compression compression = Compression::kInt8;
+  DType dtype = DType::kFloat32;
+  Operands operands;
+  size_t cells = 0;
+  std::byte* encoded = nullptr;
+  bool stores = false;
+  float divisor = 1;
+};
+
+void run_codec(const CodecStep& step, std::span<const Segment> segments, cudaStream_t stream);
+
+void preload_copy();
+void preload_strided();
+void preload_reduce();
+void preload_codec();
+
+// Loads every kernel on the current device. A first launch would do that, but may wait for the
+// whole device, and so for an NCCL kernel that in turn waits for this rank.
+inline void preload() {
+  preload_copy();
+  preload_strided();
+  preload_reduce();
+  preload_codec();
+}
+
+}  // namespace bucketline::cuda::kernels

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/call.h"
+#include "base/supervisor.h"
+#include "cuda/backlog.h"
+#include "cuda/connection.h"
+#include "cuda/executor.h"
+#include "cuda/runtime.h"
+#include "cuda/settings.h"
+
+namespace bucketline::cuda {
+
+// An ordered queue of calls, with a stream and an NCCL communicator of its own.
+class Lane {
+ public:
+  Lane(int index, const Settings& settings, const nccl::Api& api, Supervisor& supervisor);
+
+  // The call follows the work that is now on `caller`. Returns its number in the backlog. The first
+  // call also connects the ranks. For one thread at a time.
+  uint64_t enqueue(const Call& call, const Signature& signature, cudaStream_t caller,
+                   const Exchange& exchange, const WaitCheck& check);
+
+  // Updates the backlog, and throws what CUDA or NCCL has to report.
+  void poll();
+  // Blocks until the device is done with the lane, even after a call that broke off.
+  void synchronize();
+
+  Backlog& backlog() { return backlog_; }
+  Connection& connection() { return connection_; }
+
+ private:
+  int index_;
+  int rank_;
+  bool needs_connecting_;
+  Stream stream_ = make_urgent_stream();
+  Stream kernel_stream_ = make_urgent_stream();
+  Event inputs_ready_;
+  Connection connection_;
+  Executor executor_;
+  Backlog backlog_;
+};
+
+}  // namespace bucketline::cuda

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+
+// Owners of what the CUDA runtime hands out. Each belongs to the device that was current when it
+// was made.
+namespace bucketline::cuda {
+
+// Makes `device` the calling thread's device, and leaves it so.
+void use_device(int device);
+
+struct Release {
+  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+  void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+  void operator()(std::byte* memory) const { cudaFree(memory); }
+};
+
+using Stream = std::unique_ptr<CUstream_st, Release>;
+using DeviceMemory = std::unique_ptr<std::byte, Release>;
+
+// Of the highest priority, and not ordered with the default stream.
+Stream make_urgent_stream();
+
+// Allocating and freeing may wait for the whole device, so they belong to set-up and close.
+DeviceMemory allocate(size_t bytes);
+// Frees `memory` and allocates it anew, both as part of the stream's work. The host does not wait.
+void replace_in_order(DeviceMemory& memory, size_t bytes, cudaStream_t stream);
+
+// A point in a stream's work. Recording again moves the point, but not for earlier waits.
+class Event {
+ public:
+  Event();
+
+  void record(cudaStream_t stream);
+  // Later work on `stream` waits for this point. The host does not.
+  void hold(cudaStream_t stream) const;
+  bool is_reached() const;
+
+ private:
+  std::unique_ptr<CUevent_st, Release> event_;
+};
+
+}  // namespace bucketline::cuda

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "base/supervisor.h"
+#include "cuda/lanes.h"
+
+namespace bucketline::cuda {
+
+// A thread that follows the lanes while nobody waits for them. It hands what CUDA and NCCL report
+// to the supervisor, which finds the rank at fault and also keeps the time, and it aborts every
+// lane once there is a failure. Every method but stop() is thread-safe.
+class Watchdog {
+ public:
+  Watchdog(int device, Supervisor& supervisor, Lanes& lanes);
+  ~Watchdog() { stop(); }
+
+  // The communicator is lost from here on, though the cause is yet to be found.
+  void suspect(const std::string& symptom);
+
+  // The failure, if there is one or a symptom of one. The supervisor may take a second to find it.
+  std::optional<Failure> await_failure();
+
+  void stop();
+
+ private:
+  struct Suspicion {
+    std::string symptom;
+    double since;
+  };
+
+  void run(int device);
+  bool sleep_unless_stopped();
+
+  Supervisor& supervisor_;
+  Lanes& lanes_;
+  std::mutex mutex_;
+  std::condition_variable stopping_;
+  bool stopped_ = false;
+  std::optional<Suspicion> suspicion_;
+  std::thread thread_;
+};
+
+}  // namespace bucketline::cuda

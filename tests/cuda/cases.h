@@ -1,0 +1,28 @@
+// The cases of executor_test, which runs the real executor and kernels on the stand-in.
+#pragma once
+
+namespace bucketline::testing {
+
+// results_test.cpp
+void every_collective();
+void every_op_and_size();
+void compression();
+void auto_keeps_nans();
+void product_settings();
+void indices_beyond_32_bits();
+
+// ordering_test.cpp
+void every_wait_matters();
+void hot_path();
+void kernels_overlap_messages();
+void lanes_are_independent();
+void long_backlog();
+void stand_in_finds_faults();
+
+// failure_test.cpp
+void bad_arguments();
+void names_the_rank();
+void close_reports_a_spoilt_call();
+void any_call_may_fail();
+
+}  // namespace bucketline::testing

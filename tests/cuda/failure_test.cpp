@@ -1,0 +1,182 @@
+// Failures on the GPU path, judged by the host's own control path.
+#include <chrono>
+#include <optional>
+#include <thread>
+
+#include "cases.h"
+#include "check.h"
+#include "trial.h"
+
+namespace bucketline::testing {
+namespace {
+
+constexpr int kCulprit = 3;
+
+Trial ring_on_lane(int lane, size_t count = 1000) {
+  return {{.algorithm = Algorithm::kRing, .lane = lane}, DType::kFloat32, count, Layout::kList};
+}
+
+template <typename Exception, typename Action>
+std::optional<Exception> thrown_by(Action action) {
+  try {
+    action();
+  } catch (const Exception& error) {
+    return error;
+  }
+  return std::nullopt;
+}
+
+template <typename Action>
+Failure failure_of(Action action) {
+  const std::optional<Error> error = thrown_by<Error>(action);
+  if (!error) throw std::logic_error("nothing was thrown");
+  return error->failure();
+}
+
+enum class Fault : uint8_t { kLeaves, kNeverCalls, kOtherCount, kNcclError, kSilentNetwork };
+
+// Both lanes have work pending when the fault strikes.
+void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks,
+                    const char* words) {
+  const double timeout = kind == FailureKind::kTimeout ? 1.5 : 60;
+  run_gpu_ranks({.ranks = 5, .lanes = 2, .timeout = timeout}, [&](const Rank& rank) {
+    run_trials(rank, {ring_on_lane(0), ring_on_lane(1)}, {});
+    const bool is_culprit = rank.index == kCulprit;
+    TrialRun first(ring_on_lane(0, is_culprit && fault == Fault::kOtherCount ? 999 : 1000), rank);
+    TrialRun second(ring_on_lane(1), rank);
+    rank.gpu.drain({});
+    rank.together([&] {
+      if (fault >= Fault::kNcclError) stand_in::break_network(kCulprit, fault == Fault::kNcclError);
+    });
+    if (is_culprit && fault == Fault::kLeaves) return;
+    const double start = now();
+    const Failure failure = failure_of([&] {
+      if (is_culprit && fault == Fault::kNeverCalls) {
+        while (!rank.host.failure()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      }
+      first.submit(rank.stream);
+      second.submit(rank.stream);
+      first.collect(rank.stream);
+      second.collect(rank.stream);
+      rank.gpu.drain({});
+    });
+    check(failure.kind == kind && failure.ranks == ranks &&
+              failure.message.find(words) != std::string::npos,
+          failure.message);
+    check(now() - start < 15, "the verdict came from the timeout");
+    // Nobody has closed anything, so only the watchdog can have freed the stream.
+    check(cudaStreamSynchronize(rank.stream) == cudaSuccess, "a lane was not aborted");
+    check(failure_of([&] { rank.gpu.wait(first.ticket(), rank.stream); }).message ==
+          failure.message);
+    check(failure_of([&] { rank.gpu.is_completed(second.ticket()); }).message == failure.message);
+    check(failure_of([&] { first.submit(rank.stream); }).message == failure.message);
+    rank.gpu.close(false, {});
+    check(rank.gpu.is_quiet());
+    // Ranks that disagree on a size are what the stand-in is built to complain of.
+    if (fault == Fault::kOtherCount)
+      rank.together([] { thrown_by<std::logic_error>(stand_in::finish); });
+  });
+}
+
+// Gives all ranks the first symptom at once, where the real one takes most of a second.
+class HastySupervisor final : public Supervisor {
+ public:
+  void announce(int /*lane*/, const Signature& /*call*/) override {}
+  void device_started(int /*lane*/, const Signature& /*call*/) override {}
+  void device_finished(int /*lane*/) override {}
+  void suspect(const std::string& symptom) override {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = {FailureKind::kOther, symptom, {}};
+  }
+  std::optional<Failure> failure() const override {
+    const std::lock_guard lock(mutex_);
+    return failure_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::optional<Failure> failure_;
+};
+
+// Returns whether there was a call with that number.
+bool fail_one_call(size_t number) {
+  HastySupervisor supervisor;
+  bool struck = false;
+  run_gpu_ranks({.lanes = 2, .supervisor = &supervisor}, [&](const Rank& rank) {
+    TrialRun first(ring_on_lane(0, 300), rank);
+    TrialRun second({{.lane = 1}, DType::kInt32, 10}, rank);
+    const size_t before = stand_in::tally(0).calls;
+    rank.together([&] {
+      stand_in::set_policy({});
+      stand_in::fail_call(0, number);
+    });
+    const auto error = thrown_by<std::exception>([&] {
+      for (TrialRun* run : {&first, &second}) run->submit(rank.stream);
+      for (TrialRun* run : {&first, &second}) run->collect(rank.stream);
+      rank.gpu.drain({});
+    });
+    if (rank.index == 0) {
+      struck = stand_in::tally(0).calls > before + number;
+      check(error.has_value() == struck, text("the error of call ", number, " was swallowed"));
+      check(!struck ||
+            supervisor.failure().value_or(Failure{}).message.find("injected") != std::string::npos);
+      rank.introductions.cancel();
+    }
+    thrown_by<Error>([&] { rank.gpu.close(false, {}); });
+    check(rank.gpu.is_quiet(), text("the device hangs after call ", number, " failed"));
+  });
+  return struck;
+}
+
+}  // namespace
+
+void bad_arguments() {
+  run_gpu_ranks({}, [](const Rank& rank) {
+    const auto refuses = [&](const Trial& trial, const char* words) {
+      TrialRun run(trial, rank);
+      const auto error = thrown_by<std::invalid_argument>([&] { run.submit(rank.stream); });
+      check(error && std::string(error->what()).find(words) != std::string::npos, words);
+    };
+    if (rank.index == 0) {
+      refuses({{.lane = 1}, DType::kFloat32, 4}, "lane must be");
+      refuses({{.collective = Collective::kReduce, .root = 2}, DType::kFloat32, 4}, "root must be");
+      refuses({{.compression = Compression::kInt8}, DType::kInt32, 4}, "floating-point");
+      stand_in::set_capturing(0, true);
+      refuses({{}, DType::kFloat32, 4}, "CUDA graph");
+      stand_in::set_capturing(0, false);
+    }
+    run_trials(rank, {ring_on_lane(0)}, {});
+  });
+}
+
+void names_the_rank() {
+  using enum FailureKind;
+  expect_verdict(Fault::kLeaves, kPeer, {kCulprit}, "exited or closed");
+  expect_verdict(Fault::kNeverCalls, kTimeout, {kCulprit}, "has not made the call");
+  expect_verdict(Fault::kOtherCount, kMismatch, {kCulprit}, "rank 3 has count=999");
+  expect_verdict(Fault::kNcclError, kOther, {kCulprit}, "injected NCCL error");
+  expect_verdict(Fault::kSilentNetwork, kTimeout, {}, "no data moves");
+}
+
+// A caller may read its last result without asking again, so close() is its last chance to hear.
+void close_reports_a_spoilt_call() {
+  run_gpu_ranks({}, [](const Rank& rank) {
+    run_trials(rank, {ring_on_lane(0)}, {.held = true});
+    TrialRun run(ring_on_lane(0), rank);
+    run.submit(rank.stream);
+    run.collect(rank.stream);
+    rank.together([] { stand_in::break_network(1, true); });
+    cudaStreamSynchronize(rank.stream);
+    check(failure_of([&] { rank.gpu.close(false, {}); }).ranks == std::vector{1});
+    check(rank.gpu.is_quiet());
+    check(failure_of([&] { run.submit(rank.stream); }).message == "the communicator is closed");
+  });
+}
+
+void any_call_may_fail() {
+  size_t calls = 0;
+  while (fail_one_call(calls)) ++calls;
+  check(calls > 30, text("set-up and two collectives made only ", calls, " calls"));
+}
+
+}  // namespace bucketline::testing

@@ -1,0 +1,93 @@
+#include "gpu_job.h"
+
+#include <exception>
+
+#include "check.h"
+#include "threads_as_ranks.h"
+
+namespace bucketline::testing {
+namespace {
+
+// Not an Error, so that no test takes it for one of the product's.
+struct Cancelled : std::exception {};
+
+cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
+  cuda::Settings settings{topology.rank, topology, job.lanes, job.timeout};
+  if (job.tiny_tiles) {
+    settings.scratch_bytes = size_t{64} << 10U;
+    // `direct` changes its form at a few hundred bytes.
+    settings.link = {.latency = 1000, .per_byte = 1, .smallest_block = 512, .largest_block = 512};
+  }
+  return settings;
+}
+
+}  // namespace
+
+std::vector<std::string> Meeting::exchange(int rank, const std::string& offer) {
+  std::unique_lock lock(mutex_);
+  offers_[rank] = offer;
+  const size_t round = round_;
+  if (++arrived_ == offers_.size()) {
+    outcome_ = offers_;
+    arrived_ = 0;
+    ++round_;
+    changed_.notify_all();
+  }
+  changed_.wait(lock, [&] { return round_ != round || cancelled_; });
+  if (round_ == round) throw Cancelled();
+  return outcome_;
+}
+
+void Meeting::cancel() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  changed_.notify_all();
+}
+
+void Rank::together(const std::function<void()>& action) const {
+  meeting.exchange(index, {});
+  if (index == 0) action();
+  meeting.exchange(index, {});
+}
+
+void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& body) {
+  stand_in::reset({.held = true});
+  std::vector<int> hosts(job.ranks);
+  for (int rank = 0; rank < job.ranks; ++rank) hosts[rank] = rank % job.hosts;
+  Meeting meeting(job.ranks);
+  Meeting introductions(job.ranks);
+  std::once_flag failed;
+  std::exception_ptr first_error;
+  const auto fail = [&] {
+    std::call_once(failed, [&] { first_error = std::current_exception(); });
+    meeting.cancel();
+    introductions.cancel();
+  };
+  run_ranks({hosts, job.lanes, job.timeout}, [&](Communicator& host, int rank) {
+    cuda::use_device(rank);
+    const cuda::Stream stream = cuda::make_urgent_stream();
+    const cuda::Stream other_stream = cuda::make_urgent_stream();
+    cuda::Communicator gpu(settings_for(job, {rank, hosts}), cuda::nccl::load({}),
+                           job.supervisor != nullptr ? *job.supervisor : host,
+                           [&](int /*lane*/, const std::string& offer) {
+                             return introductions.exchange(rank, offer);
+                           });
+    try {
+      body({rank, job.ranks, host, gpu, stream.get(), other_stream.get(), meeting, introductions});
+      gpu.close(false, {});
+    } catch (...) {
+      fail();
+      host.abort("failed its test");
+      gpu.close(true, {});
+    }
+    // A rank that has left will not come to introduce a lane.
+    introductions.cancel();
+    cudaStreamSynchronize(stream.get());
+    cudaStreamSynchronize(other_stream.get());
+  });
+  if (first_error) std::rethrow_exception(first_error);
+  stand_in::finish();
+  check(stand_in::live_objects() == 0, "a stream, an event, memory or a communicator leaked");
+}
+
+}  // namespace bucketline::testing

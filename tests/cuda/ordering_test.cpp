@@ -1,0 +1,192 @@
+// What the executor asks of streams and events, and that the tests would notice if it asked less.
+#include <atomic>
+#include <stdexcept>
+
+#include "cases.h"
+#include "check.h"
+#include "trial.h"
+
+namespace bucketline::testing {
+namespace {
+
+using enum Algorithm;
+
+constexpr int kLaneStream = Rank::kOwnStreams;
+constexpr int kKernelStream = kLaneStream + 1;
+
+template <typename Action>
+std::string complaint_of(Action action) {
+  try {
+    action();
+  } catch (const std::logic_error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+// Runs a trial with one wait of one device left out, or none, and tells whether any rank saw a
+// wrong result under some order of the streams.
+bool goes_wrong(const Rank& rank, const Trial& trial, int victim, std::optional<size_t> wait) {
+  bool wrong = false;
+  for (int starved = 0; starved <= kKernelStream && !wrong; ++starved) {
+    // New data each time, or what the last run left in the scratch would be right again.
+    Trial fresh = trial;
+    fresh.seed = static_cast<unsigned>(stand_in::tally(victim).calls);
+    rank.together([&] {
+      if (wait) stand_in::drop_event_wait(victim, *wait);
+    });
+    const std::string complaint = complaint_of(
+        [&] { run_trials(rank, {fresh}, {.starved = {{victim, starved}}, .held = true}); });
+    for (const std::string& seen : rank.meeting.exchange(rank.index, complaint))
+      wrong |= !seen.empty();
+  }
+  return wrong;
+}
+
+void leave_out_each_wait(const Rank& rank, const Trial& trial) {
+  for (int victim = 0; victim < rank.size; ++victim) {
+    const size_t before = stand_in::tally(victim).event_waits;
+    check(!goes_wrong(rank, trial, victim, std::nullopt), trial.describe());
+    const size_t waits = (stand_in::tally(victim).event_waits - before) / (kKernelStream + 1);
+    check(waits >= 2, "a call waits at least for its inputs, and its caller for it");
+    for (size_t wait = 0; wait < waits; ++wait) {
+      check(goes_wrong(rank, trial, victim, wait),
+            text("nothing misses wait ", wait, " of ", waits, " on rank ", victim, " in ",
+                 trial.describe()));
+    }
+    rank.together([] {});
+  }
+}
+
+stand_in::Tally spent_on(const Rank& rank, const Trial& trial) {
+  TrialRun run(trial, rank);
+  run.run_on_host();
+  const stand_in::Tally before = stand_in::tally(rank.index);
+  run.submit(rank.stream);
+  run.collect(rank.stream);
+  check(!rank.gpu.is_completed(run.ticket()), "the device is held");
+  rank.finish();
+  check(rank.gpu.is_completed(run.ticket()), "the device has run");
+  run.compare();
+  stand_in::Tally spent = stand_in::tally(rank.index);
+  for (const auto field : {&stand_in::Tally::blocking_calls, &stand_in::Tally::allocations,
+                           &stand_in::Tally::launches, &stand_in::Tally::native_collectives}) {
+    spent.*field -= before.*field;
+  }
+  rank.together([] {});
+  return spent;
+}
+
+}  // namespace
+
+void every_wait_matters() {
+  run_gpu_ranks({.ranks = 4}, [](const Rank& rank) {
+    leave_out_each_wait(rank, {{.algorithm = kNccl}, DType::kInt32, 300, Layout::kList});
+    for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
+      leave_out_each_wait(rank, {{.algorithm = algorithm}, DType::kInt32, 1536, Layout::kList});
+    }
+    leave_out_each_wait(rank, {{.compression = Compression::kBf16}, DType::kFloat32, 3072});
+  });
+}
+
+void hot_path() {
+  run_gpu_ranks({.ranks = 3, .lanes = 4, .tiny_tiles = false}, [](const Rank& rank) {
+    const Trial lone{{}, DType::kInt32, 1000};
+    const Trial list{{}, DType::kInt32, 1000, Layout::kList};
+    const stand_in::Tally first = spent_on(rank, lone);
+    check(first.communicators == 1, "lanes are made when they are first used");
+    check(first.urgent_streams == Rank::kOwnStreams + 2, "a lane's streams have the top priority");
+    check(first.allocated_bytes < (size_t{64} << 20U) + 8192, "scratch is at most 64 MiB");
+    check(first.launches == 0 && first.native_collectives == 1,
+          "a lone tensor goes to NCCL as it is");
+    check(spent_on(rank, list).launches == 2, "one launch packs, and one unpacks");
+
+    std::vector<Trial> trials = {lone, list};
+    for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
+      trials.push_back({{.algorithm = algorithm}, DType::kFloat16, 1000, Layout::kMixed});
+    }
+    trials.push_back({{.compression = Compression::kInt8}, DType::kFloat32, 1000, Layout::kMixed});
+    for (const Trial& trial : trials) {
+      const stand_in::Tally spent = spent_on(rank, trial);
+      check(spent.blocking_calls == 0 && spent.allocations == 0, trial.describe());
+    }
+  });
+}
+
+// A slow peer keeps rank 0's groups under way for long, and its kernels must run meanwhile. They
+// could not if every group waited for the kernels just before it.
+void kernels_overlap_messages() {
+  for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
+    run_gpu_ranks({.ranks = 4}, [&](const Rank& rank) {
+      run_trials(rank, {{{.algorithm = algorithm}, DType::kFloat32, 8192}},
+                 {.starved = {{1, kLaneStream}}, .held = true});
+      check(rank.index != 0 || stand_in::tally(0).overlapped_launches > 0, text(name(algorithm)));
+    });
+  }
+}
+
+void lanes_are_independent() {
+  run_gpu_ranks({.lanes = 2}, [](const Rank& rank) {
+    const Trial slow{{.algorithm = kRing, .lane = 0}, DType::kFloat32, 1000};
+    const Trial quick{{.algorithm = kRing, .lane = 1}, DType::kFloat32, 1000};
+    run_trials(rank, {slow, quick}, {.starved = {{0, kLaneStream}}, .held = true});
+    TrialRun first(slow, rank);
+    TrialRun second(quick, rank);
+    second.run_on_host();
+    first.submit(rank.stream);
+    second.submit(rank.stream);
+    second.collect(rank.other_stream);
+    rank.together([] {});
+    cudaStreamSynchronize(rank.other_stream);
+    second.compare();
+    check(!rank.gpu.is_completed(first.ticket()), "lane 1 overtakes lane 0");
+    rank.finish();
+  });
+}
+
+void long_backlog() {
+  run_gpu_ranks({}, [](const Rank& rank) {
+    std::vector<Trial> trials(3, {{}, DType::kInt32, 4});
+    // The first calls leave the ring's start somewhere in its middle.
+    run_trials(rank, trials, {.held = true});
+    rank.gpu.drain({});
+    trials.resize(600, trials.front());
+    run_trials(rank, trials, {.starved = {{0, kLaneStream}}, .held = true});
+  });
+}
+
+void stand_in_finds_faults() {
+  using Body = void (*)(const Rank&, cuda::Connection&, std::byte*);
+  const auto finds = [](const char* wanted, Body body) {
+    run_gpu_ranks({}, [&](const Rank& rank) {
+      const DeviceBytes memory(16);
+      cuda::Connection connection(cuda::nccl::load({}));
+      const auto exchange = [&](int, const std::string& id) {
+        return rank.meeting.exchange(rank.index, id);
+      };
+      connection.connect(rank.index, 0, 1, exchange, {});
+      const int peer = 1 - rank.index;
+      const std::vector<cuda::Message> greeting = {{true, peer, memory.data(), 1},
+                                                   {false, peer, memory.data() + 1, 1}};
+      connection.enqueue(greeting, rank.stream, {});
+      body(rank, connection, memory.data());
+      std::string complaint;
+      rank.together([&] { complaint = complaint_of(stand_in::finish); });
+      connection.abort();
+      rank.together([] { complaint_of(stand_in::finish); });
+      check(rank.index != 0 || complaint.find(wanted) != std::string::npos, complaint);
+    });
+  };
+  finds("deadlock", [](const Rank& rank, cuda::Connection& connection, std::byte* data) {
+    for (const bool is_send : {true, false}) {
+      const cuda::Message message{is_send, 1 - rank.index, data, 4};
+      connection.enqueue({&message, 1}, rank.stream, {});
+    }
+  });
+  finds("sends 4 bytes where", [](const Rank& rank, cuda::Connection& connection, std::byte* data) {
+    const cuda::Message message{rank.index == 0, 1 - rank.index, data, 4U + rank.index};
+    connection.enqueue({&message, 1}, rank.stream, {});
+  });
+}
+
+}  // namespace bucketline::testing

@@ -1,0 +1,209 @@
+// The GPU path gives the host path's bits.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+
+#include "cases.h"
+#include "check.h"
+#include "kernels/kernels.h"
+#include "trial.h"
+
+namespace bucketline::testing {
+namespace {
+
+using enum Algorithm;
+using enum Collective;
+
+constexpr std::array kAlgorithms = {kAuto, kNccl, kChain, kRing, kTree, kHalvingDoubling, kDirect};
+constexpr std::array kCollectives = {kAllReduce, kBroadcast, kReduce, kReduceScatter, kAllGather};
+
+// Draws the same on every rank.
+class Draws {
+ public:
+  Draws(const GpuJob& job, unsigned seed) : job_(job), random_(seeded(seed)) {}
+
+  size_t below(size_t limit) { return random_() % limit; }
+
+  Trial trial(Collective collective, ReduceOp op, Algorithm algorithm, DType dtype, size_t count) {
+    const int root = is_rooted(collective) ? static_cast<int>(below(job_.ranks)) : 0;
+    const auto lane = static_cast<int>(below(job_.lanes));
+    // NCCL adds in an order of its own.
+    const bool is_nccls = algorithm == kAuto || algorithm == kNccl;
+    return {{collective, op, algorithm, Compression::kNone, root, lane},
+            dtype,
+            count,
+            Layout::kMixed,
+            is_nccls ? Flavour::kExact : Flavour::kSpecial,
+            false,
+            static_cast<unsigned>(below(1000000))};
+  }
+
+  // In turn: any order, one launch at a time, and one stream as late as it can be.
+  stand_in::Policy policy() {
+    stand_in::Policy policy{.seed = random_(), .serial = ++policies_ % 3 == 0, .held = true};
+    if (policies_ % 3 == 1) {
+      policy.starved = {static_cast<int>(below(job_.ranks)),
+                        static_cast<int>(below(Rank::kOwnStreams + 2 * job_.lanes))};
+    }
+    return policy;
+  }
+
+ private:
+  GpuJob job_;
+  Random random_;
+  size_t policies_ = job_.ranks;
+};
+
+template <typename Body>
+void on_one_to_eight_ranks(Body body) {
+  for (int ranks = 1; ranks <= 8; ++ranks) {
+    const GpuJob job{
+        .ranks = ranks, .lanes = 1 + (ranks + ranks / 5) % 4, .hosts = ranks > 4 ? 2 : 1};
+    run_gpu_ranks(job, [&](const Rank& rank) {
+      Draws draws(job, ranks);
+      body(rank, draws);
+    });
+  }
+}
+
+bool is_defined(DType dtype, ReduceOp op) {
+  const bool adds = op == ReduceOp::kSum || op == ReduceOp::kAvg;
+  return kernels().reducer(dtype, op) != nullptr && (adds || !is_complex(dtype));
+}
+
+}  // namespace
+
+void every_collective() {
+  on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
+    for (const Algorithm algorithm : kAlgorithms) {
+      std::vector<Trial> trials;
+      for (const Collective collective : kCollectives) {
+        for (size_t type = 0; type < kDTypeNames.size(); ++type) {
+          const auto dtype = static_cast<DType>(type);
+          if (reduces(collective) && !is_reducible(dtype)) continue;
+          auto op = static_cast<ReduceOp>(draws.below(kOpNames.size()));
+          if (!reduces(collective) || !is_defined(dtype, op)) op = ReduceOp::kSum;
+          const size_t bytes = 16 + draws.below(is_sharded(collective) ? 2000 : 5000);
+          trials.push_back(draws.trial(collective, op, algorithm, dtype, bytes / size_of(dtype)));
+        }
+      }
+      run_trials(rank, trials, draws.policy());
+    }
+  });
+}
+
+void every_op_and_size() {
+  on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
+    const size_t ranks = rank.size;
+    for (const Algorithm algorithm : kAlgorithms) {
+      std::vector<Trial> trials;
+      for (const Collective collective : kCollectives) {
+        // The last has enough tiles to reuse every slot.
+        const size_t many = 256 * (is_sharded(collective) ? 9 : 9 * ranks) + 1;
+        const bool averages = reduces(collective);
+        for (const size_t count : {size_t{0}, size_t{1}, ranks - 1, 32 * ranks + 1, many}) {
+          trials.push_back(draws.trial(collective, averages ? ReduceOp::kAvg : ReduceOp::kSum,
+                                       algorithm, DType::kBFloat16, count));
+        }
+      }
+      for (size_t op = 0; op < kOpNames.size(); ++op) {
+        trials.push_back(
+            draws.trial(kAllReduce, static_cast<ReduceOp>(op), algorithm, DType::kFloat32, 301));
+      }
+      run_trials(rank, trials, draws.policy());
+    }
+  });
+}
+
+void compression() {
+  on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
+    for (const Compression codec : {Compression::kFp16, Compression::kBf16, Compression::kInt8}) {
+      std::vector<Trial> trials;
+      for (const DType dtype :
+           {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+        for (const size_t count : {0, 3, 700, 600 * rank.size + 5}) {
+          const ReduceOp op = draws.below(2) == 0 ? ReduceOp::kSum : ReduceOp::kAvg;
+          Trial& trial = trials.emplace_back(draws.trial(kAllReduce, op, kDirect, dtype, count));
+          trial.request.compression = codec;
+          if (shrinks(codec, dtype) && draws.below(2) == 0) trial.request.algorithm = kAuto;
+          trial.has_residual = draws.below(3) != 0;
+          trial.flavour = draws.below(2) == 0 ? Flavour::kRough : Flavour::kSpecial;
+        }
+      }
+      run_trials(rank, trials, draws.policy());
+    }
+  });
+  // More tensors in one tile than one launch takes.
+  run_gpu_ranks({.tiny_tiles = false}, [](const Rank& rank) {
+    std::vector<Trial> trials;
+    for (const Compression codec : {Compression::kNone, Compression::kBf16, Compression::kInt8}) {
+      trials.push_back({{.algorithm = kDirect, .compression = codec},
+                        DType::kFloat32,
+                        20000,
+                        Layout::kLongList});
+    }
+    run_trials(rank, trials, {.held = true});
+  });
+}
+
+void auto_keeps_nans() {
+  run_gpu_ranks({}, [](const Rank& rank) {
+    std::vector<Trial> trials;
+    for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
+      trials.push_back(
+          {{.op = op}, DType::kFloat32, 20000, Layout::kContiguous, Flavour::kSpecial});
+    }
+    run_trials(rank, trials, {.held = true});
+    check(stand_in::tally(rank.index).native_collectives == 0, "NCCL's min and max lose NaNs");
+  });
+}
+
+void product_settings() {
+  run_gpu_ranks({.ranks = 3, .tiny_tiles = false}, [](const Rank& rank) {
+    std::vector<Trial> trials;
+    for (const Algorithm algorithm : {kChain, kRing, kHalvingDoubling}) {
+      trials.push_back({{.algorithm = algorithm}, DType::kFloat32, 400001, Layout::kList});
+    }
+    // Its fusion buffer has to grow while the others are still pending.
+    trials.push_back({{.algorithm = kTree}, DType::kFloat64, 400001, Layout::kList});
+    run_trials(rank, trials, {.held = true});
+  });
+  for (const Recipe& recipe : recipes()) {
+    for (const Collective collective : kCollectives) {
+      const Topology topology{0, std::vector<int>(64)};
+      const size_t slots = cuda::lower(recipe, collective, 0, topology, false).slots;
+      check(slots * (size_t{128} << 10U) <= cuda::Settings{0, topology}.scratch_bytes,
+            text(name(recipe.algorithm), " leaves 64 ranks tiles of less than 128 KiB"));
+    }
+  }
+}
+
+// Only the kernels' last blocks run, so only the last pages of the mapping come to exist.
+void indices_beyond_32_bits() {
+  namespace gpu = cuda::kernels;
+  constexpr size_t kBytes = (size_t{1} << 32U) + (size_t{1} << 20U);
+  constexpr size_t kSeen = 256;
+  auto* from = static_cast<std::byte*>(mmap(nullptr, 2 * kBytes, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  check(from != MAP_FAILED, "no address space");
+  std::byte* to = from + kBytes;
+  const auto ends_with = [&](int value) {
+    stand_in::finish();
+    return std::count(to + kBytes - kSeen, to + kBytes, std::byte(value)) == kSeen;
+  };
+  stand_in::reset({.last_blocks = 1});
+  gpu::preload();
+  std::fill_n(from + kBytes - kSeen, kSeen, std::byte{5});
+  const gpu::Piece piece{from, to, kBytes};
+  gpu::copy({&piece, 1}, {}, nullptr);
+  check(ends_with(5), "copy");
+  gpu::reduce({DType::kUInt8, ReduceOp::kSum, {2, 0, from}, to, to, kBytes, {}}, nullptr);
+  check(ends_with(10), "reduce");
+  const Span rows{from, kBytes, kBytes / 2, {{2, kBytes / 2}}};
+  gpu::copy_strided(gpu::Direction::kPack, rows, to, {}, nullptr);
+  check(ends_with(5), "strided copy");
+  munmap(from, 2 * kBytes);
+}
+
+}  // namespace bucketline::testing

@@ -1,0 +1,100 @@
+// The stand-in's state and scheduler. One lock guards all of it, and work runs on whichever thread
+// waits for it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "stand_in.h"
+
+namespace bucketline::stand_in {
+
+enum class Progress : uint8_t { kBlocked, kMoved, kDone };
+
+struct Work {
+  std::string name;
+  std::function<Progress()> advance;
+  uint64_t issued = 0;
+};
+
+}  // namespace bucketline::stand_in
+
+struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
+  int device = 0;
+  int ordinal = -1;  // that of the default stream
+  std::deque<bucketline::stand_in::Work> queue;
+};
+
+namespace bucketline::stand_in {
+
+struct Device {
+  Tally tally;
+  std::optional<size_t> failing_call;
+  std::optional<size_t> dropped_wait;
+  std::optional<bool> broken_and_reports;
+  bool capturing = false;
+  int groups_under_way = 0;
+  std::set<const void*> loaded_kernels;
+};
+
+class Machine {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Lock lock() { return Lock(mutex_); }
+
+  Device& device(int index) { return devices_[index]; }
+  // The calling thread's.
+  static int& current_index();
+  Device& current() { return device(current_index()); }
+
+  // Counts a call, and tells whether it was picked to fail.
+  bool fails();
+  // Notes a broken rule, for finish() to throw.
+  void fault(const std::string& message);
+
+  cudaStream_t create_stream();
+  void destroy_stream(cudaStream_t stream);
+  cudaStream_t resolve(cudaStream_t stream);
+  void enqueue(cudaStream_t stream, std::string name, std::function<Progress()> advance);
+  void enqueue_action(cudaStream_t stream, std::string name, std::function<void()> action);
+
+  void run_until_blocked();
+  // These give up, with a fault, if no other thread ends the wait either.
+  bool await(Lock& lock, const std::string& what, const std::function<bool()>& is_over);
+  bool await_device(Lock& lock, const std::string& what);
+
+  void reset(const Policy& fresh);
+  void finish();
+
+  Policy policy;
+  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): reset() seeds it
+  size_t live_objects = 0;
+
+ private:
+  bool step();
+  std::vector<cudaStream_t> candidates();
+  std::string describe_pending() const;
+
+  std::mutex mutex_;
+  std::map<int, Device> devices_;
+  std::vector<std::unique_ptr<CUstream_st>> streams_;
+  std::map<std::pair<int, std::thread::id>, cudaStream_t> default_streams_;
+  uint64_t issued_ = 0;
+  std::string first_fault_;
+};
+
+Machine& machine();
+
+}  // namespace bucketline::stand_in

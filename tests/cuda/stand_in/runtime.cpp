@@ -1,0 +1,186 @@
+// The CUDA runtime's functions, under their own names and as the real header declares them. Where
+// CUDA may wait for the device, these always do.
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <new>
+
+#include "base/clock.h"
+#include "machine.h"
+
+using bucketline::stand_in::kPoison;
+using bucketline::stand_in::Machine;
+using bucketline::stand_in::machine;
+using bucketline::stand_in::Progress;
+
+// NOLINTBEGIN(readability-identifier-naming): CUDA's names
+struct CUevent_st {
+  // When the latest record was reached; 0 until then. A wait keeps the one that it saw.
+  std::shared_ptr<double> reached_at = std::make_shared<double>(bucketline::now());
+  int device = Machine::current_index();
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+constexpr int kHighestPriority = -5;
+constexpr cudaError_t kInjected = cudaErrorLaunchFailure;
+
+void* allocate(size_t bytes) {
+  ++machine().live_objects;
+  ++machine().current().tally.allocations;
+  machine().current().tally.allocated_bytes += bytes;
+  return std::memset(operator new(bytes, kAlignment), kPoison, bytes);
+}
+
+void release(void* memory) {
+  --machine().live_objects;
+  operator delete(memory, kAlignment);
+}
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == kInjected ? "injected CUDA error" : "the stand-in gave up waiting";
+}
+
+cudaError_t cudaSetDevice(int device) {
+  Machine::current_index() = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  thread_local cudaStreamCaptureMode own = cudaStreamCaptureModeGlobal;
+  std::swap(own, *mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  const auto lock = machine().lock();
+  *status =
+      machine().current().capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = kHighestPriority;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  const auto lock = machine().lock();
+  if (machine().fails()) return kInjected;
+  if (flags != cudaStreamNonBlocking) machine().fault("a stream is tied to the default stream");
+  auto& tally = machine().current().tally;
+  *stream = machine().create_stream();
+  (*stream)->ordinal = tally.streams++;
+  tally.urgent_streams += priority == kHighestPriority ? 1 : 0;
+  ++machine().live_objects;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const auto lock = machine().lock();
+  machine().destroy_stream(stream);
+  --machine().live_objects;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  auto lock = machine().lock();
+  ++machine().current().tally.blocking_calls;
+  const auto is_empty = [own = machine().resolve(stream)] { return own->queue.empty(); };
+  return machine().await(lock, "cudaStreamSynchronize", is_empty) ? cudaSuccess : cudaErrorUnknown;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const auto lock = machine().lock();
+  if (machine().fails()) return kInjected;
+  auto& device = machine().current();
+  if (device.tally.event_waits++ == device.dropped_wait) return cudaSuccess;
+  machine().enqueue(stream, "a wait for an event", [reached_at = event->reached_at] {
+    return *reached_at > 0 ? Progress::kDone : Progress::kBlocked;
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  const auto lock = machine().lock();
+  *event = new CUevent_st;
+  ++machine().live_objects;
+  ++machine().current().tally.allocations;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const auto lock = machine().lock();
+  delete event;
+  --machine().live_objects;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto lock = machine().lock();
+  if (machine().fails()) return kInjected;
+  if (machine().resolve(stream)->device != event->device) {
+    machine().fault("an event was recorded on another device's stream");
+  }
+  event->reached_at = std::make_shared<double>(0);
+  machine().enqueue_action(stream, "a record",
+                           [at = event->reached_at] { *at = bucketline::now(); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto lock = machine().lock();
+  if (!machine().policy.held && *event->reached_at == 0) machine().run_until_blocked();
+  return *event->reached_at > 0 ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const auto lock = machine().lock();
+  if (*start->reached_at == 0 || *end->reached_at == 0) return cudaErrorNotReady;
+  *milliseconds = static_cast<float>(1e3 * (*end->reached_at - *start->reached_at));
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  auto lock = machine().lock();
+  if (machine().fails()) return kInjected;
+  if (!machine().await_device(lock, "cudaMalloc")) return cudaErrorUnknown;
+  *memory = allocate(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  auto lock = machine().lock();
+  if (!machine().await_device(lock, "cudaFree")) return cudaErrorUnknown;
+  release(memory);
+  return cudaSuccess;
+}
+
+// The memory is poisoned again when the stream gets there, which spoils any use before that.
+cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t stream) {
+  const auto lock = machine().lock();
+  if (machine().fails()) return kInjected;
+  *memory = allocate(bytes);
+  machine().enqueue_action(stream, "an allocation",
+                           [fresh = *memory, bytes] { std::memset(fresh, kPoison, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
+  const auto lock = machine().lock();
+  machine().enqueue_action(stream, "a free", [memory] { release(memory); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  const auto lock = machine().lock();
+  if (bytes == 0) return cudaSuccess;
+  machine().enqueue_action(stream, "a copy", [=] { std::memcpy(to, from, bytes); });
+  return cudaSuccess;
+}

@@ -1,0 +1,55 @@
+#include "stand_in.h"
+
+#include "machine.h"
+
+namespace bucketline::stand_in {
+
+void reset(const Policy& policy) {
+  const auto lock = machine().lock();
+  machine().reset(policy);
+}
+
+void set_policy(const Policy& policy) {
+  const auto lock = machine().lock();
+  machine().policy = policy;
+  machine().random.seed(policy.seed);
+}
+
+Tally tally(int device) {
+  const auto lock = machine().lock();
+  return machine().device(device).tally;
+}
+
+size_t live_objects() {
+  const auto lock = machine().lock();
+  return machine().live_objects;
+}
+
+void finish() {
+  const auto lock = machine().lock();
+  machine().finish();
+}
+
+void fail_call(int device, size_t calls_from_now) {
+  const auto lock = machine().lock();
+  Device& target = machine().device(device);
+  target.failing_call = target.tally.calls + calls_from_now;
+}
+
+void drop_event_wait(int device, size_t waits_from_now) {
+  const auto lock = machine().lock();
+  Device& target = machine().device(device);
+  target.dropped_wait = target.tally.event_waits + waits_from_now;
+}
+
+void break_network(int device, bool reports) {
+  const auto lock = machine().lock();
+  machine().device(device).broken_and_reports = reports;
+}
+
+void set_capturing(int device, bool capturing) {
+  const auto lock = machine().lock();
+  machine().device(device).capturing = capturing;
+}
+
+}  // namespace bucketline::stand_in

@@ -1,0 +1,66 @@
+// What tests can ask of the stand-in for the CUDA runtime and NCCL. It runs every rank's device in
+// one process: a stream is a queue, and a seeded scheduler picks which queue moves next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace bucketline::stand_in {
+
+// Device memory holds this byte until it is written.
+inline constexpr unsigned char kPoison = 0xa5;
+
+struct Policy {
+  struct StreamName {
+    int device;
+    int ordinal;  // in the order of creation
+  };
+
+  uint64_t seed = 0;
+  // Each device runs one launch at a time, in the order in which the host made them.
+  bool serial = false;
+  // This stream moves only when nothing else can.
+  std::optional<StreamName> starved = std::nullopt;
+  // Nothing runs until the host blocks or finish() is called. Otherwise it also does when the host
+  // asks about an event.
+  bool held = false;
+  // Kernels skip all their thread blocks but this many at the end.
+  size_t last_blocks = SIZE_MAX;
+};
+
+// What one device was asked for since reset().
+struct Tally {
+  size_t calls = 0;           // of the functions that can be made to fail
+  size_t blocking_calls = 0;  // those that may wait for the device
+  size_t allocations = 0;
+  size_t allocated_bytes = 0;
+  size_t launches = 0;
+  size_t event_waits = 0;
+  size_t native_collectives = 0;
+  size_t overlapped_launches = 0;  // kernels that ran while messages were on their way
+  int streams = 0;
+  int urgent_streams = 0;
+  int communicators = 0;
+};
+
+// Forgets tallies, faults and injections. Nothing may be pending.
+void reset(const Policy& policy = {});
+void set_policy(const Policy& policy);
+Tally tally(int device);
+// Streams, events, allocations and communicators that have not been given back, on all devices.
+size_t live_objects();
+
+// Runs all that can run. Throws if a rule of CUDA or NCCL was broken, or if work is left, which is
+// a deadlock.
+void finish();
+
+// Both count from the device's tally, where 0 is its next.
+void fail_call(int device, size_t calls_from_now);
+void drop_event_wait(int device, size_t waits_from_now);
+// The device's communicators stop moving data, and report an error if `reports`.
+void break_network(int device, bool reports);
+void set_capturing(int device, bool capturing);
+
+}  // namespace bucketline::stand_in

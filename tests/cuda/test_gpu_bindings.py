@@ -1,0 +1,166 @@
+"""The Python side of the GPU path. A barrier is what waits for the stand-in's device here."""
+
+import os
+import signal
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from python_on_stand_in import run_on_stand_in
+
+import bucketline
+from collectives.reference import noise, reduced, whole_numbers
+from cuda_build import needs_nvcc
+
+pytestmark = needs_nvcc
+
+
+def _collectives(comm):
+    rank, size = comm.rank, comm.world_size
+    own, total = whole_numbers(rank, 600), reduced(size, 600)
+    for algorithm in ("auto", "nccl", "ring"):
+        summed, copied, share = own.clone(), own.clone(), torch.empty(600 // size)
+        transposed = own.view(20, 30).t().contiguous().t()
+        comm.all_reduce([summed[:7], summed[7:]], algorithm=algorithm)
+        work = comm.reduce(transposed, root=1, algorithm=algorithm, lane=1, async_op=True)
+        comm.broadcast(copied, root=2, algorithm=algorithm)
+        comm.reduce_scatter(share, own, algorithm=algorithm)
+        # Another lane, so only the caller's stream orders this after the last.
+        comm.all_gather(gathered := torch.empty(600), share, algorithm=algorithm, lane=1)
+        work.wait()
+        work.wait()
+        comm.barrier()
+        assert work.is_completed()
+        assert torch.equal(summed, total)
+        assert torch.equal(transposed.flatten(), total if rank == 1 else own)
+        assert torch.equal(copied, whole_numbers(2, 600))
+        assert torch.equal(gathered, total)
+
+    tensor, residual = noise(rank, 1000), torch.zeros(1000)
+    options = {"op": "sum", "compression": "int8", "lane": 0, "async_op": False}
+    comm._all_reduce_with_feedback(tensor, residual, **options)
+    comm.all_reduce(residual)
+    comm.barrier()
+    exact = sum(noise(other, 1000) for other in range(size))
+    assert not torch.allclose(tensor, exact, atol=1e-4)
+    torch.testing.assert_close(tensor + residual, exact)
+
+
+def test_collectives():
+    run_on_stand_in(3, _collectives)
+
+
+def _bad_arguments(comm):
+    tensor = torch.ones(8)
+    if comm.rank == 0:
+        with pytest.raises(ValueError, match="overlap"):
+            comm.all_reduce([tensor, tensor[2:]])
+        with pytest.raises(TypeError, match="floating-point"):
+            comm.all_reduce(tensor.int(), op="avg")
+    work = comm.all_reduce(tensor, async_op=True)
+    comm.close()
+    assert work.is_completed()
+    assert tensor.tolist() == [2] * 8
+
+
+def test_bad_arguments_leave_it_usable_and_close_finishes_calls():
+    run_on_stand_in(2, _bad_arguments)
+
+
+_rank_0_has_looked = threading.Event()
+
+
+def _lifetimes(comm):
+    comm.all_reduce(torch.ones(4))
+    if comm.rank == 1:
+        _rank_0_has_looked.wait(30)
+    tensors = [torch.ones(4), torch.ones(4)]
+    dropped, awaited = map(weakref.ref, tensors)
+    comm.all_reduce(tensors[:1], async_op=True)
+    work = comm.all_reduce(tensors[1], async_op=True)
+    tensors.clear()
+    if comm.rank == 0:
+        assert not work.is_completed()
+        assert dropped() is not None
+        assert awaited() is not None
+        # From here on, whatever reuses its memory on this stream comes after the call.
+        result = awaited().view(4).detach()
+        work.wait()
+        assert awaited() is None
+        _rank_0_has_looked.set()
+    comm.barrier()
+    assert dropped() is None
+    return comm.rank == 0 and result.tolist()
+
+
+def test_tensors_live_as_long_as_the_device_needs_them():
+    assert run_on_stand_in(2, _lifetimes)[0] == [2] * 4
+
+
+def _fail_at_first_call(comm, way):
+    if comm.rank == 3 and way == "leaves":
+        return None
+    with pytest.raises(bucketline.Error) as caught:
+        comm.all_reduce(torch.ones(5 if comm.rank == 3 else 4))
+    with pytest.raises(type(caught.value)):
+        comm.all_reduce(torch.ones(4))
+    return type(caught.value), caught.value.ranks
+
+
+def _one_leaves(comm):
+    return _fail_at_first_call(comm, "leaves")
+
+
+def _one_differs(comm):
+    return _fail_at_first_call(comm, "differs")
+
+
+def test_set_up_names_the_rank():
+    assert set(run_on_stand_in(5, _one_leaves)) == {None, (bucketline.PeerError, (3,))}
+    assert set(run_on_stand_in(5, _one_differs)) == {(bucketline.MismatchError, (3,))}
+
+
+_rank_0_was_interrupted = threading.Event()
+
+
+def _interrupted(comm):
+    tensor = torch.ones(4)
+    comm.all_reduce(tensor)
+    if comm.rank == 0:
+        comm.all_reduce(tensor)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            comm.barrier()
+        _rank_0_was_interrupted.set()
+        return None
+    _rank_0_was_interrupted.wait(30)
+    time.sleep(0.2)
+    with pytest.raises(bucketline.PeerError, match="interrupted") as caught:
+        comm.barrier()
+    return caught.value.ranks
+
+
+def test_ctrl_c_while_waiting_for_the_device():
+    assert run_on_stand_in(2, _interrupted) == [None, (0,)]
+
+
+def _forks(comm):
+    tensor = torch.ones(4)
+    comm.all_reduce(tensor)
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            comm.all_reduce(tensor)
+        except bucketline.Error as error:
+            comm.close()
+            status = int("forked child" not in str(error))
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_child_is_refused_and_closes_at_once():
+    assert run_on_stand_in(1, _forks) == [0]

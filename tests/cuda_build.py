@@ -1,0 +1,20 @@
+"""Where `make test` has built the GPU path, if it found nvcc."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BUILD = Path(os.environ.get("BUCKETLINE_BUILD_DIR", ROOT / "build" / "dev")).resolve()
+PROGRAMS = BUILD / "tests" / "cuda"
+
+needs_nvcc = pytest.mark.skipif(
+    not (BUILD / "csrc" / "cuda").is_dir(), reason="the build found no nvcc"
+)
+
+
+def built(folder, pattern):
+    paths = sorted(folder.glob(pattern))
+    assert paths, f"{folder / pattern} is missing; run `make test`"
+    return paths[0]

@@ -1,0 +1,72 @@
+"""The report of `make gpu-check`, in Markdown. A missed speed target fails nothing."""
+
+import json
+from typing import NamedTuple
+
+KERNEL_TARGET = 0.85  # of the rate of a copy within the device
+AUTO_TARGET = 1.03  # of the time of torch's NCCL all-reduce
+
+
+class Outcome(NamedTuple):
+    name: str
+    problem: str | None
+    seconds: float
+    section: str
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def _verdict(is_met):
+    return "met" if is_met else "MISSED"
+
+
+def excerpt(log, lines):
+    return "\n".join(["```", *log.splitlines()[-lines:], "```"])
+
+
+def kernels(output):
+    rates = json.loads(output)
+    copy = rates.pop("cudaMemcpy")
+    rows = [["cudaMemcpy", f"{copy / 1e9:.0f}", "", ""]] + [
+        [name, f"{rate / 1e9:.0f}", f"{rate / copy:.0%}", _verdict(rate >= KERNEL_TARGET * copy)]
+        for name, rate in rates.items()
+    ]
+    return _table(["kernel", "GB/s read and written", "of the copy", "target"], rows)
+
+
+def _results(output):
+    # NCCL may print its version first.
+    return json.JSONDecoder().raw_decode(output[output.find("{\n") :])[0]["results"]
+
+
+def collectives(output):
+    results = _results(output)
+    header = ["bytes", "wrong", "µs", "bus GB/s"]
+    rows = [
+        [row["size"], row["wrong"], f"{row['time_us']:.1f}", f"{row['busbw']:.2f}"]
+        for row in results
+    ]
+    if "torch" in results[0]:
+        header += ["torch's µs", "over torch's", "target"]
+        for cells, row in zip(rows, results, strict=True):
+            theirs = row["torch"]["time_us"]
+            ratio = row["time_us"] / theirs
+            cells += [f"{theirs:.1f}", f"{ratio:.2f}", _verdict(ratio <= AUTO_TARGET)]
+    return _table(header, rows)
+
+
+def shared_collectives(output):
+    caution = (
+        "The ranks share one GPU and talk through sockets, so these times say nothing of speed."
+    )
+    return f"{caution}\n\n{collectives(output)}"
+
+
+def document(heading, outcomes):
+    rows = [[each.name, each.problem or "passed", f"{each.seconds:.0f}"] for each in outcomes]
+    sections = [f"## {each.name}\n\n{each.section}" for each in outcomes if each.section]
+    parts = ["# GPU check", heading, _table(["step", "outcome", "seconds"], rows), *sections]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,55 @@
+"""Runs one test body on CPU tensors everywhere, and on CUDA tensors where there is a GPU."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranks import run_ranks
+
+_GPUS = torch.cuda.device_count()
+_ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(_GPUS == 0, reason="needs a GPU")]
+
+on_each_device = pytest.mark.parametrize(
+    ("kind", "world_size"),
+    [
+        ("cpu", 3),
+        *(pytest.param("cuda", size, marks=_ON_GPU) for size in sorted({2, 3, max(_GPUS, 3)})),
+    ],
+)
+
+
+def sharing_environment(rank):
+    """NCCL lets ranks share a GPU only if they seem to be on different hosts."""
+    return {
+        "NCCL_HOSTID": f"rank{rank}",
+        "NCCL_NET": "Socket",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_SHM_DISABLE": "1",
+    }
+
+
+def run_on(kind, world_size, *bodies):
+    """Calls each `body(device)` on every rank, in one set of processes: a GPU starts slowly."""
+    backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+    run_ranks(world_size, _main, kind, bodies, backend=backend, timeout=120)
+
+
+def _main(kind, bodies):
+    device, rank = torch.device(kind), dist.get_rank()
+    if kind == "cuda":
+        if dist.get_world_size() > torch.cuda.device_count():
+            os.environ.update(sharing_environment(rank))
+        device = torch.device(kind, rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    for body in bodies:
+        body(device)
+
+
+def delay(device):
+    """Holds the current stream back, so that work which fails to wait for it runs too early."""
+    if device.type == "cuda":
+        torch.cuda._sleep(20_000_000)

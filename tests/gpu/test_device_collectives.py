@@ -1,0 +1,132 @@
+"""Collectives on either device."""
+
+import itertools
+
+import pytest
+import torch
+from on_device import delay, on_each_device, run_on
+
+from bucketline import Communicator, MismatchError
+from collectives.reference import (
+    ALGORITHMS,
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    noise,
+    reduced,
+    whole_numbers,
+)
+
+# An error bound for each codec, over the largest magnitude.
+CODECS = {"fp16": 2**-9, "bf16": 2**-6, "int8": 2**-5}
+
+
+def _algorithms(device):
+    return (*ALGORITHMS, "nccl") if device.type == "cuda" else ALGORITHMS
+
+
+def _as_this_rank_likes(tensor, rank):
+    """Ranks differ in layout: one tensor, a list with odd cuts, or a strided view."""
+    if rank % 3 == 2:
+        return torch.stack([tensor, tensor], dim=1)[:, 0]
+    return (
+        tensor.clone() if rank % 3 == 0 else [part.clone() for part in tensor.tensor_split([1, 4])]
+    )
+
+
+def _flat(tensors):
+    return (torch.cat(tensors) if isinstance(tensors, list) else tensors).cpu()
+
+
+def _every_collective(comm, device):
+    rank, size = comm.rank, comm.world_size
+    for algorithm, share in itertools.product(_algorithms(device), (0, 5, 300_001)):
+        count, options = share * size, {"algorithm": algorithm}
+        own, total = whole_numbers(rank, count), reduced(size, count)
+        everywhere, at_root, copied, whole = (
+            _as_this_rank_likes(own.to(device), rank + shift) for shift in range(4)
+        )
+        part = _as_this_rank_likes(torch.empty(share, device=device), rank + 1)
+        comm.all_reduce(everywhere, **options)
+        comm.reduce(at_root, root=1, **options)
+        comm.broadcast(copied, root=1, **options)
+        comm.reduce_scatter(part, whole, **options)
+        comm.all_gather(whole, part, **options)
+        expected = [total, total if rank == 1 else own, whole_numbers(1, count), total]
+        for actual, wanted in zip([everywhere, at_root, copied, whole], expected, strict=True):
+            assert torch.equal(_flat(actual), wanted), (algorithm, share)
+
+
+def _every_dtype(comm, device):
+    cases = [
+        *itertools.product(FLOATS, ["sum", "avg", "max"]),
+        *itertools.product(INTEGERS, ["sum", "min", "prod"]),
+        *itertools.product(COMPLEX, ["sum"]),
+    ]
+    for (dtype, op), algorithm in itertools.product(cases, ["auto", "direct"]):
+        tensor = whole_numbers(comm.rank, 1237, dtype, op).to(device)
+        comm.all_reduce(tensor, op=op, algorithm=algorithm)
+        tolerance = {} if op == "avg" and dtype.itemsize > 2 else {"rtol": 0, "atol": 0}
+        wanted = reduced(comm.world_size, 1237, dtype, op)
+        torch.testing.assert_close(tensor.cpu(), wanted, **tolerance)
+
+
+def _bits_of_the_host(comm, device):
+    exact = [{"algorithm": algorithm} for algorithm in ALGORITHMS if algorithm != "auto"]
+    compressed = [{"compression": codec} for codec in CODECS]
+    mean = sum(noise(rank, 200_003) for rank in range(comm.world_size)) / comm.world_size
+    for options in exact + compressed:
+        on_host, on_device = noise(comm.rank, 200_003), noise(comm.rank, 200_003).to(device)
+        for tensor in (on_host, on_device):
+            comm.all_reduce(list(tensor.tensor_split([3, 70_000])), op="avg", **options)
+        assert torch.equal(on_device.cpu(), on_host), options
+        bound = 6 * CODECS.get(options.get("compression"), 1e-6)
+        assert (on_device.cpu() - mean).abs().max() < bound, options
+
+
+def _lanes_on_a_side_stream(comm, device):
+    backend = torch.get_device_module(device)
+    own = whole_numbers(comm.rank, 400_000).to(device)
+    side = backend.Stream()
+    side.wait_stream(backend.current_stream())
+    with backend.stream(side):
+        tensors, works = [torch.zeros_like(own) for _ in range(4)], []
+        for index, tensor in enumerate(tensors):
+            delay(device)
+            tensor.copy_(own)
+            options = {"lane": index % 2, "algorithm": ("auto", "ring")[index // 2]}
+            works.append(comm.all_reduce(tensor, async_op=True, **options))
+        # Its memory must not go to the next tensor while the collective still writes to it.
+        comm.all_reduce(own.clone(), async_op=True)
+        bystander = torch.zeros_like(own)
+    for work, tensor in zip(works, tensors, strict=True):
+        work.wait()
+        assert torch.equal(tensor.cpu(), reduced(comm.world_size, 400_000))
+    comm.barrier()
+    backend.current_stream().wait_stream(side)
+    assert all(work.is_completed() for work in works)
+    assert not bystander.any()
+
+
+def _results(device):
+    with Communicator(timeout=60) as comm:
+        for check in (_every_collective, _every_dtype, _bits_of_the_host, _lanes_on_a_side_stream):
+            check(comm, device)
+
+
+def _mismatch(device):
+    with Communicator(timeout=60) as comm:
+        tensor = torch.ones(1000, device=device)
+        comm.all_reduce(tensor)
+        with pytest.raises(MismatchError, match="rank 1 has"):
+            # The kernels are launched and wait for each other, until the watchdog aborts them.
+            (comm.broadcast if comm.rank == 1 else comm.all_reduce)(tensor)
+            comm.barrier()
+    with Communicator(timeout=60) as comm:
+        comm.all_reduce(tensor.fill_(1))
+        assert tensor.eq(comm.world_size).all()
+
+
+@on_each_device
+def test_collectives_and_a_mismatch(kind, world_size):
+    run_on(kind, world_size, _results, _mismatch)
