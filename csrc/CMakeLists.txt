@@ -24,7 +24,8 @@ if(BUCKETLINE_PYTHON)
   add_library(bucketline_bindings STATIC bindings/errors.cpp bindings/tensors.cpp)
   target_link_libraries(bucketline_bindings PUBLIC bucketline_base pybind11::module)
 
-  pybind11_add_module(_core NO_EXTRAS bindings/core.cpp bindings/host_communicator.cpp)
+  pybind11_add_module(_core NO_EXTRAS
+    bindings/core.cpp bindings/entry.cpp bindings/host_communicator.cpp)
   target_link_libraries(_core PRIVATE bucketline_bindings bucketline_host)
   target_compile_definitions(_core PRIVATE
     BUCKETLINE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/request.h"
+#include "bindings/entry.h"
 #include "bindings/errors.h"
 #include "bindings/host_communicator.h"
 #include "kernels/kernels.h"
@@ -62,6 +63,36 @@ void bind_set_up(py::module_& module) {
   module.def("can_share_memory", can_share_memory);
   module.def("is_on_this_host", is_on_this_host);
   module.def("interface_address", interface_address);
+}
+
+void bind_communicator(py::module_& module) {
+  py::class_<Work>(module, "Work", "An asynchronous collective.")
+      .def("wait", &Work::wait, "Blocks until the result is in place, or raises the failure.")
+      .def("is_completed", &Work::is_completed,
+           "Whether the result is in place. Raises if the collective has failed.")
+      .def("_times", &Work::times);
+
+  py::class_<Patience>(module, "Patience")
+      .def(py::init<double, double, double>(), py::kw_only(), py::arg("timeout"),
+           py::arg("warn_after"), py::arg("set_up"));
+
+  py::class_<HostCommunicator>(module, "Communicator")
+      .def(py::init<Endpoint&, const Roster&, bool, Patience, const py::function&>(),
+           py::arg("endpoint"), py::arg("roster"), py::kw_only(), py::arg("crowded"),
+           py::arg("patience"), py::arg("during_set_up"))
+      .def("entry", make_entry)
+      .def("run",
+           [](HostCommunicator& self, const Request& request, py::handle output, py::handle shards,
+              py::handle residual) { self.run(request, {output, shards, residual}); })
+      .def("close", &HostCommunicator::close)
+      .def("is_busy", &HostCommunicator::is_busy)
+      .def("abort",
+           [](HostCommunicator& self, const std::string& reason) { self.native().abort(reason); })
+      .def("choose", [](HostCommunicator& self,
+                        size_t bytes) { return name(self.native().choose_all_reduce(bytes)); })
+      .def("supervisor", [](HostCommunicator& self) {
+        return py::capsule(static_cast<Supervisor*>(&self.native()), "bucketline.Supervisor");
+      });
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
-#include <exception>
+#include <new>
 #include <utility>
 
 #include "base/error.h"
@@ -25,14 +25,23 @@ void raise(const Failure& failure) {
 
 }  // namespace
 
+void set_python_error(const std::exception& error) {
+  if (const auto* failed = dynamic_cast<const Error*>(&error)) return raise(failed->failure());
+  PyObject* type = PyExc_RuntimeError;
+  if (dynamic_cast<const TypeError*>(&error) != nullptr) type = PyExc_TypeError;
+  if (dynamic_cast<const ValueError*>(&error) != nullptr) type = PyExc_ValueError;
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) type = PyExc_MemoryError;
+  py::set_error(type, error.what());
+}
+
 void translate_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
-      raise(error.failure());
+      set_python_error(error);
     } catch (const TypeError& error) {
-      py::set_error(PyExc_TypeError, error.what());
+      set_python_error(error);
     }
   });
 }

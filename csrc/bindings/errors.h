@@ -1,6 +1,10 @@
 #pragma once
 
+#include <exception>
+
 namespace bucketline::bindings {
+
+void set_python_error(const std::exception& error);
 
 // Turns the exceptions of base/error.h into those of bucketline.errors, for the calling module.
 void translate_errors();

@@ -21,11 +21,6 @@ size_t fit_slot(size_t wanted, const Topology& topology, int lanes) {
   return wanted;
 }
 
-double knob(const char* name, double fallback) {
-  const char* value = getenv(name);
-  return value ? atof(value) : fallback;
-}
-
 }  // namespace
 
 Link host_link(const Topology& topology, int lanes) {
@@ -38,7 +33,7 @@ Link host_link(const Topology& topology, int lanes) {
             .per_byte = several_hosts ? 1e-9 : 0.4e-9,
             .crossing = topology.size() > 2 ? 1.05 * sharing : 1,
             .smallest_block = kSmallestBlock,
-            .largest_block = fit_slot(knob("BL_TSLOT", 256) * kKiB, topology, lanes),
+            .largest_block = fit_slot(256 * kKiB, topology, lanes),
             .per_byte_summed = 0.1e-9};
   }
   return {.latency = topology.crowded ? 4e-6 : 0.3e-6,
@@ -46,12 +41,14 @@ Link host_link(const Topology& topology, int lanes) {
           .per_byte = 0.1e-9,
           .crossing = 1,
           .smallest_block = kSmallestBlock,
-          .largest_block = fit_slot(knob("BL_SLOT", 64) * kKiB, topology, lanes),
-          .per_byte_summed = knob("BL_SUM", 0.1) * 1e-9};
+          .largest_block = fit_slot(64 * kKiB, topology, lanes),
+          .per_byte_summed = 0.2e-9};
 }
 
 Spin spin_while_awaited(const Topology& topology) {
-  return topology.crowded ? Spin{0, knob("BL_YIELD", 50) * 1e-6} : Spin{20e-6, 1e-3};
+  // On a crowded machine the awaited rank may need this very core. Yielding hands it over for less
+  // than a sleep and a wake-up cost.
+  return topology.crowded ? Spin{0, 50e-6} : Spin{20e-6, 1e-3};
 }
 
 Spin spin_in_background(const Topology& topology) {

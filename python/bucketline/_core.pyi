@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import Any, final
 
 COMPILER: str
 
@@ -57,6 +57,10 @@ class Work:
     def _times(self) -> tuple[float, float]: ...
 
 @final
+class Patience:
+    def __init__(self, *, timeout: float, warn_after: float, set_up: float) -> None: ...
+
+@final
 class Communicator:
     def __init__(
         self,
@@ -64,18 +68,13 @@ class Communicator:
         roster: Roster,
         *,
         crowded: bool,
-        timeout: float,
-        warn_after: float,
-        set_up_timeout: float,
+        patience: Patience,
         during_set_up: Callable[[], None],
     ) -> None: ...
-    # Given CUDA tensors, these two do nothing but return the device's index.
+    def entry(self) -> Callable[..., Any]: ...
     def run(
         self, request: Request, output: object, shards: object, residual: object, /
-    ) -> int | None: ...
-    def submit(
-        self, request: Request, output: object, shards: object, residual: object, /
-    ) -> int | Work: ...
+    ) -> None: ...
     def close(self) -> None: ...
     def is_busy(self) -> bool: ...
     def abort(self, reason: str, /) -> None: ...

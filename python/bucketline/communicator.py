@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.autograd import profiler
 
 from bucketline import _core, options, rendezvous
 from bucketline.errors import Error
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
-# The collective, op, algorithm, compression, root and lane of a call, as the caller gave them.
-_Options = tuple[str, object, object, object, object, object]
 
 _TORCH_OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
@@ -31,6 +28,10 @@ class Work(Protocol):
 
     def is_completed(self) -> bool: ...
     def wait(self) -> None: ...
+
+
+def _refuse_closed(*call: object) -> NoReturn:
+    raise Error("the communicator is closed")
 
 
 class _Paths:
@@ -113,7 +114,7 @@ class Communicator:
         )
         self._board, self._places = connection.board, connection.places
         self._hosts = tuple(place.host for place in connection.places)
-        self._requests: dict[_Options, _core.Request] = {}
+        self._enter = connection.native.entry()
         self._paths = _Paths(connection.native)
         self._gpu_set_up = threading.Lock()
         self._finalizer = weakref.finalize(self, self._paths.close_unattended)
@@ -137,8 +138,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Leaves the reduction on every rank, with the same bits."""
-        call = ("all_reduce", op, algorithm, compression, 0, lane)
-        return self._run(call, tensors, None, None, async_op)
+        return self._enter(
+            self, "all_reduce", op, algorithm, compression, 0, lane, tensors, None, None, async_op
+        )
 
     def broadcast(
         self,
@@ -150,8 +152,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Copies the root's tensors to every rank."""
-        call = ("broadcast", "sum", algorithm, None, root, lane)
-        return self._run(call, tensors, None, None, async_op)
+        return self._enter(
+            self, "broadcast", "sum", algorithm, None, root, lane, tensors, None, None, async_op
+        )
 
     def reduce(
         self,
@@ -164,7 +167,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Leaves the reduction on the root. The other ranks' tensors stay as they are."""
-        return self._run(("reduce", op, algorithm, None, root, lane), tensors, None, None, async_op)
+        return self._enter(
+            self, "reduce", op, algorithm, None, root, lane, tensors, None, None, async_op
+        )
 
     def reduce_scatter(
         self,
@@ -177,8 +182,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Reduces `input`, and leaves share r of the result in rank r's `output`."""
-        call = ("reduce_scatter", op, algorithm, None, 0, lane)
-        return self._run(call, output, input, None, async_op)
+        return self._enter(
+            self, "reduce_scatter", op, algorithm, None, 0, lane, output, input, None, async_op
+        )
 
     def all_gather(
         self,
@@ -190,8 +196,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Fills `output` with every rank's `input`, in the order of the ranks."""
-        call = ("all_gather", "sum", algorithm, None, 0, lane)
-        return self._run(call, output, input, None, async_op)
+        return self._enter(
+            self, "all_gather", "sum", algorithm, None, 0, lane, output, input, None, async_op
+        )
 
     def barrier(
         self, *, algorithm: str = "auto", lane: int = 0, async_op: bool = False
@@ -201,12 +208,13 @@ class Communicator:
             algorithm = "auto" if algorithm == "nccl" else algorithm
             if not async_op:
                 gpu.drain()
-        return self._run(("barrier", "sum", algorithm, None, 0, lane), None, None, None, async_op)
+        return self._enter(
+            self, "barrier", "sum", algorithm, None, 0, lane, None, None, None, async_op
+        )
 
     def close(self) -> None:
         """Waits for pending collectives, then frees everything. Later calls raise."""
-        self._finalizer.detach()
-        self._paths.close()
+        self._close(None)
 
     def __enter__(self) -> "Communicator":
         return self
@@ -217,8 +225,7 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._finalizer.detach()
-        self._paths.close(error)
+        self._close(error)
 
     def __repr__(self) -> str:
         closed = ", closed" if self._paths.host is None else ""
@@ -238,8 +245,19 @@ class Communicator:
         async_op: bool,
     ) -> Work | Any:
         """Adds `residuals` to the inputs, and leaves this call's rounding errors in them."""
-        call = ("all_reduce", op, "direct", compression, 0, lane)
-        return self._run(call, tensors, None, residuals, async_op)
+        return self._enter(
+            self,
+            "all_reduce",
+            op,
+            "direct",
+            compression,
+            0,
+            lane,
+            tensors,
+            None,
+            residuals,
+            async_op,
+        )
 
     def _choose(self, nbytes: int) -> str:
         """The algorithm that `auto` takes for an all-reduce on the host."""
@@ -251,43 +269,30 @@ class Communicator:
             self._paths.host.abort(f"gave up: {reason}")
 
     def _host(self) -> _core.Communicator:
-        if self._paths.host is None:
-            raise Error("the communicator is closed")
-        return self._paths.host
+        return self._paths.host or _refuse_closed()
 
-    def _run(
-        self, call: _Options, output: object, shards: object, residual: object, async_op: bool
-    ) -> Any:
-        try:
-            # 1.0 and True would find the entry for 1.
-            request = self._requests[call] if type(call[4]) is type(call[5]) is int else None
-        except (KeyError, TypeError):
-            request = None
-        request = request or self._check_options(call)
-        host = self._paths.host or self._host()
-        if async_op is False and not profiler._is_profiler_enabled:
-            outcome: object = host.run(request, output, shards, residual)
-            if outcome is None:
-                return None
-        elif not isinstance(async_op, bool):
-            raise TypeError(f"async_op must be True or False; got {async_op!r}")
-        elif profiler._is_profiler_enabled:
-            with profiler.record_function(f"bucketline::{call[0]}"):
-                outcome = (host.submit if async_op else host.run)(request, output, shards, residual)
-        else:
-            outcome = host.submit(request, output, shards, residual)
-        if isinstance(outcome, int):
-            return self._gpu(outcome).run(request, output, shards, residual, async_op)
-        return outcome
+    def _close(self, cause: BaseException | None) -> None:
+        self._enter = _refuse_closed
+        self._finalizer.detach()
+        self._paths.close(cause)
 
-    def _check_options(self, call: _Options) -> _core.Request:
-        collective, op, algorithm, compression, root, lane = call
+    # The entry calls these two.
+
+    def _check_options(
+        self,
+        collective: str,
+        op: object,
+        algorithm: object,
+        compression: object,
+        root: object,
+        lane: object,
+    ) -> _core.Request:
         if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
             op = op.op
         if isinstance(op, dist.ReduceOp.RedOpType):
             op = _TORCH_OPS.get(op.name, str(op))
         algorithm = options.check_choice("algorithm", algorithm, options.ALGORITHMS)
-        request = _core.Request(
+        return _core.Request(
             collective,
             options.check_choice("op", op, options.OPS),
             algorithm,
@@ -295,10 +300,16 @@ class Communicator:
             options.check_integer("root", root, 0, self._world_size - 1),
             options.check_integer("lane", lane, 0, self._lanes - 1),
         )
-        self._requests[call] = request
-        return request
 
-    def _gpu(self, device: int) -> "GpuPath":
+    def _run_on_gpu(
+        self,
+        device: int,
+        request: _core.Request,
+        output: object,
+        shards: object,
+        residual: object,
+        async_op: bool,
+    ) -> Work | None:
         paths = self._paths
         with self._gpu_set_up:
             if paths.gpu is None:
@@ -316,4 +327,4 @@ class Communicator:
                 paths.gpu_device = device
         if device != paths.gpu_device:
             raise ValueError(f"this communicator serves cuda:{paths.gpu_device}; got cuda:{device}")
-        return paths.gpu
+        return paths.gpu.run(request, output, shards, residual, async_op)

@@ -89,9 +89,9 @@ def connect(
                 endpoint,
                 _core.Roster(rank, members, greetings[0]["secret"], lanes, transport != "tcp"),
                 crowded=is_crowded([other["cores"] for other in greetings]),
-                timeout=timeout,
-                warn_after=WARN_AFTER_SECONDS,
-                set_up_timeout=set_up_timeout,
+                patience=_core.Patience(
+                    timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout
+                ),
                 during_set_up=board.raise_shared_failure,
             )
     finally:
