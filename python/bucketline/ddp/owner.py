@@ -7,6 +7,7 @@ be used: the reducer holds its lock while it calls the hook.
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ class Owner:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         _check_supported(ddp)
         self._ddp = weakref.ref(ddp)
-        module = getattr(ddp.module, "_orig_mod", ddp.module)
+        module = uncompiled(ddp.module)
         self.model = type(module).__name__
         self.device: torch.device = ddp.device
         self.process_group: dist.ProcessGroup = ddp.process_group
@@ -94,6 +95,10 @@ class Owner:
                 "of another; each DDP module needs a HookState of its own"
             )
         return Contents(key, tuple(parameters), tuple(self._names[each] for each in key))
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
 
 
 def has_joined() -> bool:

@@ -1,6 +1,7 @@
 """Puts the hook on a module in one call."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from bucketline.ddp.state import HookState, comm_hook
 
 # Fine enough for any plan, yet biases and norms ride with their neighbours: each bucket costs a
 # call into Python.
-_BUCKET_CAP_MB = 0.25
+FINE_BUCKET_CAP_MB = 0.25
 # torch.compile cuts the graph at every multiple of DDP's cap, and refuses one below 1 MiB.
 _COMPILER_CAP_BYTES = 25 << 20
 
@@ -25,22 +26,16 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module; got {type(module).__name__}")
-    if isinstance(_uncompiled(module), DistributedDataParallel):
+    if isinstance(owner.uncompiled(module), DistributedDataParallel):
         raise TypeError("this is a DDP module already; call bucketline.attach(ddp) instead")
-    for_ddp = {name: value for name, value in options.items() if name not in _HOOK_OPTIONS}
+    for_hook, for_ddp = split_options(options)
     if unknown := for_ddp.keys() - inspect.signature(DistributedDataParallel).parameters.keys():
         raise TypeError(
             f"{min(unknown)!r} is neither an argument of DistributedDataParallel nor one of the "
             f"hook's options: {', '.join(sorted(_HOOK_OPTIONS))}"
         )
-    state = HookState(**{name: options[name] for name in options.keys() & _HOOK_OPTIONS})
-    if for_ddp.get("bucket_cap_mb") is None:
-        for_ddp["bucket_cap_mb"] = _BUCKET_CAP_MB
-    # A cap of no bytes crashes some versions of DDP, and one byte means the same.
-    for_ddp["bucket_cap_mb"] = max(for_ddp["bucket_cap_mb"], 2**-20)
+    state = HookState(**for_hook)
     ddp = DistributedDataParallel(module, **for_ddp)
-    if ddp.bucket_bytes_cap < 1 << 20:
-        ddp.bucket_bytes_cap = _COMPILER_CAP_BYTES  # the reducer has its own copy by now
     register(ddp, state)
     return ddp
 
@@ -61,24 +56,32 @@ def state_of(ddp: torch.nn.Module) -> HookState:
     return states[-1]
 
 
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The hook's options, and the others with fine buckets unless they say otherwise."""
+    others = {name: value for name, value in options.items() if name not in _HOOK_OPTIONS}
+    cap = others.get("bucket_cap_mb")
+    # A cap of no bytes crashes some versions of DDP, and one byte means the same.
+    others["bucket_cap_mb"] = FINE_BUCKET_CAP_MB if cap is None else max(cap, 2**-20)
+    return {name: options[name] for name in options.keys() & _HOOK_OPTIONS}, others
+
+
 def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     """Connects at once, so that whatever is wrong is raised here and not in the first step."""
     if owner.calls_a_hook(ddp):
         raise ValueError("this DDP module has a comm hook already, and DDP allows only one")
     state._connect(ddp)
     ddp.register_comm_hook(state, comm_hook)
+    if ddp.bucket_bytes_cap < 1 << 20:
+        ddp.bucket_bytes_cap = _COMPILER_CAP_BYTES  # the reducer has its own copy by now
     return state
 
 
 def _as_ddp(module: object, function: str) -> DistributedDataParallel:
-    ddp = _uncompiled(module)
+    ddp = owner.uncompiled(module)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
-            f"{function} takes a DistributedDataParallel module; got {type(ddp).__name__}. Launch "
-            "with torchrun, call init_process_group(), then use bucketline.wrap(module)"
+            f"{function} takes a DistributedDataParallel module; got {type(ddp).__name__}. For a "
+            "plain module use bucketline.wrap(module). Where a framework makes DDP only for "
+            f"several processes, call {function} after it has, and only then"
         )
     return ddp
-
-
-def _uncompiled(module: object) -> object:
-    return getattr(module, "_orig_mod", module)

@@ -1,0 +1,81 @@
+"""Two small learning tasks on real data, each with hyperparameters that suit exact training."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+from examples.train_lm import LanguageModel, Text, make_optimizer
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    steps: int
+    optimizer: torch.optim.Optimizer
+    schedule: torch.optim.lr_scheduler.LRScheduler
+    training_loss: Callable[[nn.Module], torch.Tensor]  # of this rank's next batch
+    evaluate: Callable[[], dict[str, float]]  # on held-out data
+
+
+def _own_seed(seed: int) -> int:
+    return 1000 * seed + dist.get_rank()
+
+
+def language_model(seed: int, steps: int = 500) -> Task:
+    """The example's transformer, made small, with AdamW."""
+    torch.manual_seed(seed)
+    model, text = LanguageModel(width=64, layers=2), Text(None, torch.device("cpu"))
+    batches = text.batches(4, _own_seed(seed))
+    return Task(
+        model,
+        steps,
+        *make_optimizer(model, steps, rate=3e-3),
+        training_loss=lambda ddp: ddp(next(batches)),
+        evaluate=lambda: {"loss": model(text.held_out).item()},
+    )
+
+
+def digits(seed: int, steps: int = 300) -> Task:
+    """A CNN on scikit-learn's 1,797 images of digits, a third held out, with momentum SGD."""
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    images = torch.tensor(data.images, dtype=torch.float32).unsqueeze(1) / 8 - 1
+    labels = torch.tensor(data.target)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    held_out, training = order[:600], order[600:]
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 4 * 4, 10)),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=5e-4)
+
+    def batches() -> Iterator[torch.Tensor]:
+        generator = torch.Generator().manual_seed(_own_seed(seed))
+        while True:
+            yield training[torch.randint(len(training), (16,), generator=generator)]
+
+    def training_loss(ddp: nn.Module) -> torch.Tensor:
+        chosen = next(stream)
+        return functional.cross_entropy(ddp(images[chosen]), labels[chosen])
+
+    def evaluate() -> dict[str, float]:
+        logits = model(images[held_out])
+        return {
+            "loss": functional.cross_entropy(logits, labels[held_out]).item(),
+            "accuracy": (logits.argmax(1) == labels[held_out]).float().mean().item(),
+        }
+
+    stream = batches()
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    return Task(model, steps, optimizer, schedule, training_loss, evaluate)
+
+
+TASKS = {"lm": language_model, "digits": digits}

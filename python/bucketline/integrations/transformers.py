@@ -1,0 +1,92 @@
+"""Bucketline for the Transformers Trainer: `attach(trainer)` before `trainer.train()`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback
+
+from bucketline.ddp import HookState
+from bucketline.ddp.owner import registered_states, uncompiled
+from bucketline.ddp.wrapping import FINE_BUCKET_CAP_MB, register
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Trainer, **options: Any) -> HookState:
+    """Gives the trainer fine buckets and the hook, whose state goes into its checkpoints.
+
+    It takes the options of `bucketline.HookState`. On one process, training stays as it is.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"this attach takes a transformers.Trainer; got {type(trainer).__name__}. "
+            "For a DDP module use bucketline.attach(ddp)"
+        )
+    if any(isinstance(each, _Callback) for each in trainer.callback_handler.callbacks):
+        raise ValueError("Bucketline is attached to this trainer already")
+    callback = _Callback(trainer, {"grad_scaler": trainer.accelerator.scaler, **options})
+    trainer.add_callback(callback)
+    if trainer.args.ddp_bucket_cap_mb is None:
+        trainer.accelerator.ddp_handler.bucket_cap_mb = FINE_BUCKET_CAP_MB
+    return callback.hook_state
+
+
+class _Callback(TrainerCallback):
+    def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
+        self.hook_state = HookState(**options)
+        self._trainer = trainer
+        self._options = options
+        self._is_in_use = False
+        self._resumed: dict[str, Any] | None = None
+        # Callbacks are not told a checkpoint's folder, so the state follows the optimizer's.
+        self._save_optimizer = trainer._save_optimizer_and_scheduler
+        self._load_optimizer = trainer._load_optimizer_and_scheduler
+        vars(trainer).update(
+            _save_optimizer_and_scheduler=self._save, _load_optimizer_and_scheduler=self._load
+        )
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        ddp = uncompiled(self._trainer.model_wrapped)
+        if not isinstance(ddp, DistributedDataParallel):
+            if self._trainer.args.world_size > 1:
+                raise TypeError(
+                    f"Bucketline needs DDP, but the trainer runs a {type(ddp).__name__} on "
+                    f"{self._trainer.args.world_size} processes; leave out FSDP and DeepSpeed"
+                )
+            logging.getLogger("bucketline").info("one process: there is nothing to send")
+            return
+        if self.hook_state not in registered_states(ddp):
+            if self._is_in_use:  # an earlier train() had another DDP module
+                self.hook_state.close()
+                self.hook_state = HookState(**self._options)
+            register(ddp, self.hook_state)
+            self._is_in_use = True
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            self.hook_state.load_state_dict(resumed)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.hook_state.flush()
+
+    def _save(self, output_dir: str) -> None:
+        self._save_optimizer(output_dir)
+        if not self._is_in_use:
+            return
+        state = self.hook_state.state_dict()
+        # Only error feedback differs between ranks.
+        if state["residuals"] or self._trainer.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            torch.save(state, self._own_file(output_dir))
+
+    def _load(self, checkpoint: str | None) -> None:
+        self._load_optimizer(checkpoint)
+        if checkpoint is not None:
+            files = [self._own_file(checkpoint), *sorted(Path(checkpoint).glob("bucketline_*.pt"))]
+            file = next(filter(Path.exists, files), None)
+            self._resumed = None if file is None else torch.load(file, weights_only=True)
+
+    def _own_file(self, folder: str) -> Path:
+        return Path(folder, f"bucketline_{self._trainer.args.process_index}.pt")

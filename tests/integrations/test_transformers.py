@@ -1,0 +1,96 @@
+import importlib.util
+
+import pytest
+import torch
+import torch.distributed as dist
+from frameworks import STALE_INT8, Regression, act_as_if_under_torchrun, examples
+
+import bucketline
+from ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("transformers", "accelerate"))),
+    reason="needs Transformers and Accelerate",
+)
+
+
+def train(folder, options, resume=None):
+    """Returns the weights and the hook's state, after 6 steps of 2 batches."""
+    from transformers import Trainer, TrainingArguments
+
+    from bucketline.integrations.transformers import attach
+
+    arguments = TrainingArguments(
+        folder,
+        max_steps=6,
+        save_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    trainer = Trainer(Regression(), arguments, train_dataset=examples(48))
+    state = None if options is None else attach(trainer, **options)
+    trainer.train(resume)
+    if state is not None:
+        with pytest.raises(ValueError, match="attached to this trainer already"):
+            attach(trainer)
+    with pytest.raises(TypeError, match=r"use bucketline\.attach\(ddp\)"):
+        attach(trainer.model)
+    return trainer.model.state_dict(), state
+
+
+def accelerated(with_hook):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = Regression()
+    loader = torch.utils.data.DataLoader(examples(48), 2)
+    ddp, optimizer, loader = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 0.05), loader
+    )
+    state = bucketline.attach(ddp) if with_hook and accelerator.num_processes > 1 else None
+    for batch in loader:
+        with accelerator.accumulate(ddp):
+            accelerator.backward(ddp(**batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict(), state
+
+
+def _two_ranks(folder):
+    act_as_if_under_torchrun()
+    actual, state = train(folder / "exact", {"plan": "wfbp"})
+    torch.testing.assert_close(actual, train(folder / "stock", None)[0])
+    assert (state.report().steps, state.report().collectives_per_step) == (6, 3)
+
+    for codec in ("int8", None):
+        options, run = {**STALE_INT8, "compression": codec}, folder / f"stale {codec}"
+        unbroken, _ = train(run, options)
+        dist.barrier()
+        resumed, state = train(folder / "resumed", options, str(run / "checkpoint-4"))
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        assert state.report().steps == 6
+        assert len(list(run.glob("checkpoint-4/bucketline_*"))) == (2 if codec else 1)
+
+    actual, state = accelerated(with_hook=True)
+    torch.testing.assert_close(actual, accelerated(with_hook=False)[0])
+    assert state.report().steps == 6
+
+
+def test_trainer_and_accelerate_train_like_ddp_and_the_trainer_resumes(tmp_path):
+    """One set of processes does it all, as importing Transformers takes seconds."""
+    run_ranks(2, _two_ranks, tmp_path)
+
+
+def _alone(folder):
+    dist.destroy_process_group()
+    actual, state = train(folder, STALE_INT8)
+    torch.testing.assert_close(actual, train(folder, None)[0], rtol=0, atol=0)
+    assert state.report().steps == 0
+    assert accelerated(with_hook=True)[1] is None
+
+
+def test_the_same_scripts_run_on_one_process(tmp_path):
+    run_ranks(1, _alone, tmp_path)
