@@ -45,6 +45,7 @@ def test_the_textbook_costs():
     assert curves["tree"](size) == approx(6e-4 + 6 * wire)
     assert curves["direct"](size) == approx(2 * (1e-4 + 6 * 5e-6) + 1.75 * wire)
     assert curves["direct"](0) == approx(1e-4 + 6 * 5e-6)
+    assert link_network(5, LINK).curves["halving-doubling"](size) == approx(6e-4 + 1.6 * wire)
     assert 2 * wire < curves["chain"](size) < 2.6 * wire
 
 
@@ -52,7 +53,7 @@ def test_ranks_of_a_host_share_its_link():
     fast, size = Link(1e13, 0), 64 * MIB
     curves, wire = link_network(8, Link(1e8, 0), 4, fast).curves, size / 1e8
     assert curves["ring"](size) == approx(1.75 * wire)
-    assert curves["halving-doubling"](size) == approx(wire, rel=1e-3)
+    assert curves["halving-doubling"](size) == approx(2 * (1 + 4 + 16) / 8 * wire)
     assert curves["direct"](size) == approx(4 * wire)
     assert link_network(4, LINK, 4, fast) == link_network(4, fast)
 

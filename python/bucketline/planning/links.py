@@ -96,6 +96,7 @@ class _Algorithms:
     def __init__(self, ranks: int, link: Link, ranks_per_host: int, local: Link) -> None:
         self._ranks, self._link, self._local, self._per_host = ranks, link, local, ranks_per_host
         self._hosts = math.ceil(ranks / ranks_per_host)
+        self._gaps = [1 << level for level in range((ranks - 1).bit_length())]
         self._slower_rate = min(link.rate, local.rate)
         self._mean_latency = (
             self._hosts * link.latency + (ranks - self._hosts) * local.latency
@@ -112,20 +113,18 @@ class _Algorithms:
         return filling + streaming + 2 * math.sqrt(filling * streaming) * (self._ranks > 2)
 
     def tree(self, size: int) -> float:
-        links = (self._link_over(1 << level) for level in range((self._ranks - 1).bit_length()))
+        links = (self._link if gap >= self._per_host else self._local for gap in self._gaps)
         return 2 * sum(link.latency + size / link.rate for link in links)
 
     def halving_doubling(self, size: int) -> float:
-        levels = self._ranks.bit_length() - 1
         seconds = 0.0
-        for level in range(levels):
-            link = self._link_over(1 << level)
-            senders = self._per_host if 1 << level >= self._per_host else 1
-            seconds += 2 * (link.latency + senders * size / (2 << level) / link.rate)
-        if self._ranks > 1 << levels:
-            # Ranks beyond a power of two hand their data to a neighbour and get the result back.
-            seconds += 2 * (self._local.latency + size / self._local.rate)
-        return seconds
+        for gap in self._gaps:
+            # Each rank sends this many shares, and this many ranks of a host send to another.
+            shares = min(gap, self._ranks - gap)
+            leaving = min(shares, self._per_host)
+            per_byte = max(leaving / self._link.rate, 1 / self._local.rate)
+            seconds += self._link.latency + size * shares / self._ranks * per_byte
+        return 2 * seconds
 
     def direct(self, size: int) -> float:
         link, per_host = self._link, self._per_host
@@ -134,6 +133,3 @@ class _Algorithms:
             per_host * (self._ranks - per_host) / link.rate, (per_host - 1) / self._local.rate
         )
         return min(exchange + whole_to_all, 2 * (exchange + whole_to_all / self._ranks))
-
-    def _link_over(self, distance: int) -> Link:
-        return self._link if distance >= self._per_host else self._local

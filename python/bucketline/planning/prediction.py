@@ -50,7 +50,7 @@ def predict(
         **_causes_of_exposure(simulation, step - compute, network.submit),
     }
     cause = max(losses, key=losses.__getitem__)
-    if step - workload.compute <= _NOTABLE * step:
+    if step - workload.compute <= _NOTABLE * step or not losses[cause]:
         cause = "compute"
     share = f"{(step - compute) / step if step > compute else 0:.1%}"
     hidden_by = ("compute", slowest.compute) if plan.staleness else ("backward", slowest.backward)
