@@ -149,8 +149,8 @@ void Communicator::close(bool abort, const WaitCheck& check) {
   } catch (...) {
     unheard = std::current_exception();
   }
+  // After a failure it aborts the lanes before it stops.
   watchdog_.stop();
-  if (watchdog_.await_failure()) lanes_.abort();
   quiet_ = lanes_.release(kSecondsForRelease, settings_.timeout);
   if (unheard) std::rethrow_exception(unheard);
 }

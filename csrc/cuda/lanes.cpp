@@ -20,7 +20,12 @@ std::future<void> in_background(int device, Work work) {
         last_owner();
       });
   std::future<void> done = task->get_future();
-  start_thread("bucketline-end", [task] { (*task)(); }).detach();
+  try {
+    start_thread("bucketline-end", [task] { (*task)(); }).detach();
+  } catch (const Error&) {
+    // With no thread to be had, blocking is better than leaving kernels stuck.
+    (*task)();
+  }
   return done;
 }
 

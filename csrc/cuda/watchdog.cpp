@@ -3,7 +3,6 @@
 #include <chrono>
 
 #include "base/thread.h"
-#include "cuda/status.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -12,18 +11,18 @@ constexpr std::chrono::milliseconds kInterval(10);
 // A supervisor that has been closed gives no verdict.
 constexpr double kSecondsForVerdict = 3;
 
-// Otherwise asking about an event would break a graph capture on another thread.
-void ignore_graph_captures() {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  require_success(cudaThreadExchangeStreamCaptureMode(&mode), "set the watchdog's capture mode");
-}
-
 }  // namespace
 
 Watchdog::Watchdog(int device, Supervisor& supervisor, Lanes& lanes)
-    : supervisor_(supervisor),
-      lanes_(lanes),
-      thread_(start_thread("bucketline-gpu", [this, device] { run(device); })) {}
+    : supervisor_(supervisor), lanes_(lanes) {
+  try {
+    guard_ = start_thread("bucketline-dog", [this] { guard(); });
+    follower_ = start_thread("bucketline-gpu", [this, device] { follow(device); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
 
 void Watchdog::suspect(const std::string& symptom) {
   const std::lock_guard lock(mutex_);
@@ -47,35 +46,44 @@ std::optional<Failure> Watchdog::await_failure() {
 }
 
 void Watchdog::stop() {
-  if (!thread_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
     stopped_ = true;
   }
-  stopping_.notify_one();
-  thread_.join();
+  stopping_.notify_all();
+  for (std::thread* thread : {&guard_, &follower_}) {
+    if (thread->joinable()) thread->join();
+  }
 }
 
-bool Watchdog::sleep_unless_stopped() {
-  std::unique_lock lock(mutex_);
-  return !stopping_.wait_for(lock, kInterval, [this] { return stopped_; });
+// Until there is a failure, or the watchdog is stopped.
+template <typename Look>
+void Watchdog::keep_looking(Look look) {
+  while (!await_failure()) {
+    try {
+      for (const std::shared_ptr<Lane>& lane : lanes_.in_use()) look(*lane);
+    } catch (const std::exception& error) {
+      suspect(error.what());
+    }
+    std::unique_lock lock(mutex_);
+    if (stopping_.wait_for(lock, kInterval, [this] { return stopped_; })) return;
+  }
 }
 
 // The abort comes only after the failure is on record. Work behind an aborted call sees garbage, so
 // by then every way of asking must throw.
-void Watchdog::run(int device) {
-  try {
-    use_device(device);
-    ignore_graph_captures();
-    while (!await_failure()) {
-      for (const std::shared_ptr<Lane>& lane : lanes_.in_use()) lane->poll();
-      if (!sleep_unless_stopped()) return;
-    }
-  } catch (const std::exception& error) {
-    suspect(error.what());
-    await_failure();
-  }
-  lanes_.abort();
+void Watchdog::guard() {
+  keep_looking([](Lane& lane) { lane.connection().check_health(); });
+  if (await_failure()) lanes_.abort();
+}
+
+void Watchdog::follow(int device) {
+  // If these fail, so do the questions below. The mode keeps them from breaking a graph capture on
+  // another thread.
+  cudaSetDevice(device);
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  keep_looking([](Lane& lane) { lane.backlog().update(); });
 }
 
 }  // namespace bucketline::cuda

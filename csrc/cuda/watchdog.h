@@ -11,9 +11,12 @@
 
 namespace bucketline::cuda {
 
-// A thread that follows the lanes while nobody waits for them. It hands what CUDA and NCCL report
-// to the supervisor, which finds the rank at fault and also keeps the time, and it aborts every
-// lane once there is a failure. Every method but stop() is thread-safe.
+// Follows the lanes while nobody waits for them. It hands what CUDA and NCCL report to the
+// supervisor, which finds the rank at fault and also keeps the time, and it aborts every lane once
+// there is a failure. Every method but stop() is thread-safe.
+//
+// A stuck device ends up blocking calls to CUDA, so the thread that aborts makes none, and a second
+// one asks how far the lanes are.
 class Watchdog {
  public:
   Watchdog(int device, Supervisor& supervisor, Lanes& lanes);
@@ -33,8 +36,10 @@ class Watchdog {
     double since;
   };
 
-  void run(int device);
-  bool sleep_unless_stopped();
+  template <typename Look>
+  void keep_looking(Look look);
+  void guard();
+  void follow(int device);
 
   Supervisor& supervisor_;
   Lanes& lanes_;
@@ -42,7 +47,8 @@ class Watchdog {
   std::condition_variable stopping_;
   bool stopped_ = false;
   std::optional<Suspicion> suspicion_;
-  std::thread thread_;
+  std::thread guard_;
+  std::thread follower_;
 };
 
 }  // namespace bucketline::cuda

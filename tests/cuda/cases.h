@@ -22,6 +22,7 @@ void stand_in_finds_faults();
 // failure_test.cpp
 void bad_arguments();
 void names_the_rank();
+void aborts_behind_a_full_queue();
 void close_reports_a_spoilt_call();
 void any_call_may_fail();
 

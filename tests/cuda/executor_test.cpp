@@ -18,6 +18,7 @@ int main(int argc, char** argv) {
                     {"stand_in_finds_faults", stand_in_finds_faults},
                     {"bad_arguments", bad_arguments},
                     {"names_the_rank", names_the_rank},
+                    {"aborts_behind_a_full_queue", aborts_behind_a_full_queue},
                     {"close_reports_a_spoilt_call", close_reports_a_spoilt_call},
                     {"any_call_may_fail", any_call_may_fail}});
 }

@@ -158,6 +158,20 @@ void names_the_rank() {
   expect_verdict(Fault::kSilentNetwork, kTimeout, {}, "no data moves");
 }
 
+// The host runs ahead of a stuck device until CUDA blocks it, and only an abort can free it then.
+void aborts_behind_a_full_queue() {
+  run_gpu_ranks({.timeout = 0.5}, [](const Rank& rank) {
+    const Trial trial{{}, DType::kInt32, 4};
+    run_trials(rank, {trial}, {.queue_depth = 20});
+    TrialRun run(trial, rank);
+    rank.together([] { stand_in::break_network(1, false); });
+    const Failure failure = failure_of([&] {
+      for (int call = 0; call < 100; ++call) run.submit(rank.stream);
+    });
+    check(failure.kind == FailureKind::kTimeout, failure.message);
+  });
+}
+
 // A caller may read its last result without asking again, so close() is its last chance to hear.
 void close_reports_a_spoilt_call() {
   run_gpu_ranks({}, [](const Rank& rank) {

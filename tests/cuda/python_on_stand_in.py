@@ -12,10 +12,10 @@ import types
 
 import torch
 import torch.distributed as dist
-from cuda_build import PROGRAMS, built
 
 import bucketline
 from bucketline.microbenchmark.job import group_over
+from cuda_build import PROGRAMS, built
 from ranks import run_ranks
 
 _CPU_AS_A_DEVICE = -1

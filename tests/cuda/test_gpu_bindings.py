@@ -73,7 +73,8 @@ _rank_0_has_looked = threading.Event()
 
 
 def _lifetimes(comm):
-    comm.all_reduce(torch.ones(4))
+    # The CPU's allocator knows no streams, so a blocking call's tensor has to stay here.
+    comm.all_reduce(connecting := torch.ones(4))
     if comm.rank == 1:
         _rank_0_has_looked.wait(30)
     tensors = [torch.ones(4), torch.ones(4)]
@@ -92,6 +93,7 @@ def _lifetimes(comm):
         _rank_0_has_looked.set()
     comm.barrier()
     assert dropped() is None
+    assert connecting.tolist() == [2] * 4
     return comm.rank == 0 and result.tolist()
 
 

@@ -122,8 +122,12 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  const auto lock = machine().lock();
+  auto lock = machine().lock();
   if (machine().fails()) return kInjected;
+  const auto has_room = [own = machine().resolve(stream)] {
+    return own->queue.size() < machine().policy.queue_depth;
+  };
+  if (!machine().await(lock, "a full queue", has_room)) return cudaErrorUnknown;
   if (machine().resolve(stream)->device != event->device) {
     machine().fault("an event was recorded on another device's stream");
   }

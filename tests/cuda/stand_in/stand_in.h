@@ -26,6 +26,8 @@ struct Policy {
   // Nothing runs until the host blocks or finish() is called. Otherwise it also does when the host
   // asks about an event.
   bool held = false;
+  // Recording an event blocks the host while its stream has this much work, as a full queue does.
+  size_t queue_depth = SIZE_MAX;
   // Kernels skip all their thread blocks but this many at the end.
   size_t last_blocks = SIZE_MAX;
 };
