@@ -47,7 +47,7 @@ def test_probing_keeps_to_its_time_and_finds_the_cost_on_any_link(latency, rate)
             gradient_bytes=size,
             only_algorithm=None,
             compression=None,
-            lanes=2,
+            second_lane_from=0,
         )
     assert link.now < 3
     assert network.curves["direct"](size) == pytest.approx(link.cost(size, "direct"), rel=0.01)

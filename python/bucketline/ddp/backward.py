@@ -13,6 +13,10 @@ from bucketline.ddp.recorder import Step
 class HeldFuture(torch.futures.Future[torch.Tensor]):
     """DDP waits on it from C++, and only after the last bucket."""
 
+    def __init__(self, device: torch.device) -> None:
+        # Without its device, a future would not make DDP's stream wait for the result.
+        super().__init__(devices=[device] if device.type == "cuda" else None)
+
     def wait(self) -> torch.Tensor:
         if not self.done():
             raise RuntimeError(

@@ -84,7 +84,8 @@ class Checkpoint:
         feedback: Feedback | None,
     ) -> None:
         def store(values: _ByName) -> Store:
-            return Store({name: each.to(owner.device) for name, each in values.items()})
+            names = owner.contents(owner.dense).names if values else ()
+            return Store({name: values[name].to(owner.device) for name in names})
 
         if pipeline is not None:
             pipeline.pending, pipeline.pending_scale = store(self.pending), self.pending_scale

@@ -1,7 +1,7 @@
 """Follows DDP's backward passes bucket by bucket, and sends each group as it fills."""
 
+import contextlib
 import dataclasses
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from bucketline.ddp.recorder import Recorder
 from bucketline.ddp.sender import Sender
 from bucketline.ddp.settings import Settings
 from bucketline.ddp.tuner import Tuner
+from bucketline.errors import Error
 from bucketline.planning import Group
 
 
@@ -43,12 +44,10 @@ class Driver:
         self._control = Control(self.communicator, lanes - 1 if settings.staleness else 0)
         self._sender = Sender(self.communicator, settings, owner.device.type == "cpu")
         self._pipeline = self._new_pipeline()
-        self._future_devices: list[Any] | None = (
-            [owner.device] if owner.device.type == "cuda" else None
-        )
         self._backward: Backward | None = None
         self._group_ending_at: dict[int, Group] = {}
         self._has_seen_last = False
+        self._has_failed = False
         self._has_compared_progress = not settings.staleness
         self.steps = 0
         self.recorder = Recorder(clock_for(owner.device))
@@ -63,7 +62,7 @@ class Driver:
         except BaseException as error:
             # The other ranks would wait for the rest of this pass until the timeout.
             self.communicator._abort(f"{type(error).__name__} in the comm hook: {error}")
-            self._backward = None
+            self._backward, self._has_failed = None, True
             raise
 
     def forget_dead_pass(self) -> None:
@@ -82,14 +81,14 @@ class Driver:
             self._pipeline.check_last_step()
 
     def close(self) -> None:
+        """Raises a failure only if no backward pass has, which is so for the last step's."""
         if self._backward is not None:
             self.communicator._abort("closed in the middle of a backward pass")
         if self._pipeline is not None:
             self._pipeline.remove_hooks()
-        try:
+        known = (Error,) if self._has_failed or self._backward is not None else ()
+        with contextlib.suppress(*known), contextlib.closing(self.communicator):
             self.flush()
-        finally:
-            self.communicator.close()
 
     def save(self) -> checkpoint.Checkpoint:
         self.flush()
@@ -128,7 +127,7 @@ class Driver:
         if is_last:
             self.recorder.end_backward(step)
 
-        future = HeldFuture(devices=self._future_devices)
+        future = HeldFuture(self._owner.device)
         buffer = bucket.buffer()
         if buffer.requires_grad:
             buffer = buffer.detach()
@@ -143,14 +142,17 @@ class Driver:
         if is_last:
             self._finish(backward)
         elif is_counting and not step.staleness:
-            # The count is wrong if requires_grad has changed, and a held future would then hang.
-            for index in set(backward.futures) - backward.sent:
-                self._send(
-                    backward, Group((index,), 0, self._settings.only_algorithm or "auto"), True
-                )
-            self._sender.wait()
-            backward.complete(backward.buffers)
+            self._finish_bucket(backward)
         return future
+
+    def _finish_bucket(self, backward: Backward) -> None:
+        """The count is wrong if requires_grad has changed, and a held future would then hang."""
+        if backward.follows_layout and self.tuner.layout:
+            return  # a whole pass has been seen
+        for index in backward.futures:
+            self._send(backward, Group((index,), 0, self._settings.only_algorithm or "auto"), False)
+        self._sender.wait()
+        backward.complete(backward.buffers)
 
     def _restart(self, dead: Backward) -> None:
         if dead.sent:

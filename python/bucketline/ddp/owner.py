@@ -107,7 +107,7 @@ def has_joined() -> bool:
 
 
 def registered_states(ddp: DistributedDataParallel) -> list[object]:
-    return [state for _, state in ddp._comm_hooks]
+    return [state for _, state in getattr(ddp, "_comm_hooks", ())]
 
 
 def calls_a_hook(ddp: DistributedDataParallel) -> bool:
@@ -125,7 +125,7 @@ def find_ddp(parameters: Sequence[torch.Tensor], state: object = None) -> Distri
     found = [
         ddp
         for ddp in _all_ddp_modules()
-        if getattr(ddp, "_comm_hooks", None) and wanted <= set(map(id, ddp.module.parameters()))
+        if registered_states(ddp) and wanted <= set(map(id, ddp.module.parameters()))
     ]
     if not found:
         raise RuntimeError(

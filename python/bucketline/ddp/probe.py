@@ -23,6 +23,7 @@ _GROWTH = 4
 _LARGEST_AT_LEAST = 1 << 20
 _LARGEST_AT_MOST = {"cpu": 16 << 20, "cuda": 64 << 20}
 _FALLEN_BEHIND = 1.3
+_NO_GAIN_FROM_LANES = Interference(startups=2, transfers=2)
 
 
 def probe(
@@ -33,8 +34,9 @@ def probe(
     gradient_bytes: int,
     only_algorithm: str | None,
     compression: str | None,
-    lanes: int,
+    second_lane_from: float,
 ) -> Network:
+    """Two lanes are timed if all gradients, in a few dozen groups, take that many seconds."""
     if communicator.world_size == 1:
         return Network(1)
     largest = min(max(gradient_bytes, _LARGEST_AT_LEAST), _LARGEST_AT_MOST[device.type]) // 8 * 8
@@ -51,8 +53,9 @@ def probe(
     # What training will use comes first and gets the most time, as its curve has to go furthest.
     first = stopwatch.curve(algorithms[0], compression, until=0.45 * _BUDGET)
     curves = {} if compression else {algorithms[0]: first}
-    interference = Interference()
-    if lanes > 1:
+    interference = _NO_GAIN_FROM_LANES
+    sending = first(encoded_bytes(gradient_bytes, "float32", compression)) + 32 * first.seconds[0]
+    if sending >= second_lane_from:
         interference = stopwatch.two_at_once(algorithms[0], compression, until=0.7 * _BUDGET)
     submit = stopwatch.submitting(algorithms[0])
     others = [name for name in algorithms if name not in curves]
@@ -119,7 +122,7 @@ class _Stopwatch:
             and self.elapsed + 8 * self._alone[_SMALLEST] + 3 * seconds < until
         ]
         if not affordable:
-            return Interference(startups=2)
+            return _NO_GAIN_FROM_LANES
         self._warm_up(self._call(_SMALLEST, algorithm, compression, lanes=2))
         small, large = self._alone[_SMALLEST], self._alone[affordable[-1]]
         two_small = self._time(self._call(_SMALLEST, algorithm, compression, lanes=2), 2 * small)

@@ -1,6 +1,5 @@
 """The pair that `register_comm_hook` takes: a state and a hook."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -22,7 +21,6 @@ from bucketline.ddp.forward import ForwardWatch
 from bucketline.ddp.owner import PYTHON_REDUCER, Owner, find_ddp
 from bucketline.ddp.report import Report, make_report
 from bucketline.ddp.settings import Settings
-from bucketline.errors import Error
 
 
 class HookState:
@@ -119,9 +117,7 @@ class HookState:
         self._is_closed = True
         if self._driver is not None:
             self._watch.stop()
-            # Gradients that failed to arrive raise again from whatever would use them.
-            with contextlib.suppress(Error):
-                self._driver.close()
+            self._driver.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"settings": dataclasses.replace(self._settings), "state": self.state_dict()}

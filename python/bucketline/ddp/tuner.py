@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import logging
+import math
 
 from bucketline import planning
 from bucketline.communicator import Communicator
@@ -22,6 +23,7 @@ _LOG = logging.getLogger("bucketline")
 _MEASURED_STEPS = 4
 # A new plan for the same buckets has to promise this much, or noise would choose between equals.
 _WORTH_CHANGING = 0.98
+_TIMING_FREE = ("wfbp", "single")  # their groups are known from the first step
 
 
 class _Phase(enum.Enum):
@@ -111,7 +113,10 @@ class Tuner:
         self._enter(_Phase.PROFILING, _MEASURED_STEPS)
         if staleness and self.profile is not None:
             return  # no plan keeps stale gradients from travelling during compute
-        name = "wfbp" if self._settings.plan == "wfbp" else "single"
+        # Overlap hardly slows a GPU, where one group would need a buffer for all the gradients.
+        name = "single" if self._owner.device.type == "cpu" else planning.STOCK_DDP
+        if self._settings.plan in _TIMING_FREE:
+            name = str(self._settings.plan)
         self.plan = self._make(name, Network(self._communicator.world_size), 1, staleness)
 
     def _end_profiling(self, staleness: int) -> None:
@@ -131,17 +136,23 @@ class Tuner:
                 gradient_bytes=workload.bytes,
                 only_algorithm=self._settings.only_algorithm,
                 compression=self._settings.compression,
-                lanes=self._lanes if self._settings.plan in ("auto", "asc-wfbp") else 1,
+                second_lane_from=self._second_lane_from(workload),
             )
         # Steps that overlapped already include what that costs, and a GPU's is taken as nothing.
         self._set_slowdowns(1.0, 1.0)
-        is_worth_trying = self._settings.plan not in ("wfbp", "single") and not staleness
+        is_worth_trying = self._settings.plan not in _TIMING_FREE and not staleness
         if is_worth_trying and self._owner.device.type == "cpu":
             self.plan = self._planned_by_rank_0(lanes=1, staleness=0).plan
             if len(self.plan.groups) > 1:
                 self._enter(_Phase.TRYING, _MEASURED_STEPS)
                 return
         self._settle(staleness)
+
+    def _second_lane_from(self, workload: Workload) -> float:
+        """How slow sending must be for a second lane to be tried. It takes a GPU's memory."""
+        if self._lanes == 1 or self._settings.plan not in ("auto", "asc-wfbp"):
+            return math.inf
+        return workload.backward / 4 if self._settings.plan == "auto" else 0.0
 
     def _end_trial(self, staleness: int) -> None:
         assert self._network is not None
@@ -205,6 +216,7 @@ class Tuner:
             algorithms=None if only is None else (only,),
             compression=self._settings.compression,
             staleness=staleness,
+            slack=True,
         )
 
     def _reuse(self, saved: Profile) -> None:
