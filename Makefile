@@ -8,8 +8,12 @@ export PATH := $(BIN):$(PATH)
 SET_UP := .venv/set-up
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DBUCKETLINE_TESTS=ON --log-level=WARNING
+NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
+FUZZ_SECONDS ?= 60
+TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1
 
-.PHONY: build configure demo test lint format sanitized clean
+.PHONY: build configure demo test sanitized lint format bench fuzz clean
+.PHONY: check-packages check-torch-versions check-arm
 
 # The extension modules go beside the Python source, which .venv imports in place.
 build: configure
@@ -38,7 +42,6 @@ sanitized: $(SET_UP)
 	$(BIN)/cmake --build build/thread -j $(JOBS) --target stress_test
 	$(CONFIGURE) -B build/address -DBUCKETLINE_SANITIZE=address,undefined $(NATIVE_ONLY)
 	$(BIN)/cmake --build build/address -j $(JOBS) --target stress_test parsers_test
-sanitized: NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
 
 lint: configure
 	$(BIN)/ruff check
@@ -51,6 +54,29 @@ lint: configure
 format: $(SET_UP)
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build
+	$(BIN)/python -m bench.scoreboard
+
+# Needs clang++ with libFuzzer.
+fuzz: $(SET_UP)
+	CXX=clang++ $(CONFIGURE) -B build/fuzz -DBUCKETLINE_SANITIZE=address,undefined,fuzzer-no-link \
+		$(NATIVE_ONLY)
+	$(BIN)/cmake --build build/fuzz -j $(JOBS) --target parsers_fuzz
+	build/fuzz/tests/native/parsers_fuzz -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/
+
+check-packages: $(SET_UP)
+	$(BIN)/python tests/installs/check_packages.py installs
+
+check-torch-versions: $(SET_UP)
+	$(BIN)/python tests/installs/check_packages.py torch $(TORCH_VERSIONS)
+
+check-arm: $(SET_UP)
+	$(CONFIGURE) -B build/arm $(NATIVE_ONLY) -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm -j $(JOBS) --target kernels_test stress_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/native/kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/native/stress_test
 
 clean:
 	rm -rf build python/bucketline/*.so

@@ -1,6 +1,7 @@
 """Kills or stops random ranks at random moments, and checks what the other ranks make of it.
 
     python -m bench.soak --faults 1000
+    python -m bench.soak --faults 200 --kinds mismatch ctrl-c
 
 Each fault gets a job of its own on this machine, with random size, transport and collectives.
 """
@@ -17,6 +18,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import cast
 
@@ -29,23 +32,33 @@ from bucketline.options import HOST_ALGORITHMS
 
 _TIMEOUT = 1.5
 _HANG_SECONDS = 30.0
-_EXPECTED = {signal.SIGKILL: "PeerError", signal.SIGSTOP: "CollectiveTimeout"}
+# The signal that causes each fault, and what the other ranks must raise.
+_FAULTS = {
+    "kill": (signal.SIGKILL, "PeerError"),
+    "stop": (signal.SIGSTOP, "CollectiveTimeout"),
+    "mismatch": (signal.SIGUSR1, "MismatchError"),
+    "ctrl-c": (signal.SIGINT, "PeerError"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     fault: str
     problems: list[str]
-    delays: list[float]  # from the fault to each other rank's exception
+    delays: list[float]  # from the fault to each rank's exception
 
 
-def _run_collectives(comm: bucketline.Communicator, seed: int) -> None:
+def _run_collectives(comm: bucketline.Communicator, seed: int, ready: Callable[[], None]) -> None:
     """Until one raises. The ranks draw the same calls."""
     chance, size = random.Random(seed), comm.world_size
+    surplus: list[int] = []
+    signal.signal(signal.SIGUSR1, lambda *_: surplus.append(1))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    ready()
     for step in itertools.count():
         pending = []
         for lane in range(chance.randint(1, 2)):
-            pattern = torch.arange(int(2 ** chance.uniform(0, 18))) + step
+            pattern = torch.arange(int(2 ** chance.uniform(0, 18)) + len(surplus)) + step
             tensor, root = pattern * (comm.rank + 1), chance.randrange(size)
             algorithm = chance.choice(("auto", *HOST_ALGORITHMS))
             if chance.random() < 0.7:
@@ -65,10 +78,9 @@ def _rank(pipe: Connection, store: str, rank: int, size: int, transport: str, se
     group = group_over(dist.FileStore(store, -1), "soak", rank, size)
     with bucketline.Communicator(group, transport=transport, timeout=_TIMEOUT) as comm:
         comm.barrier()
-        pipe.send(None)
         try:
-            _run_collectives(comm, seed)
-        except Exception as error:
+            _run_collectives(comm, seed, partial(pipe.send, None))
+        except (Exception, KeyboardInterrupt) as error:
             pipe.send(
                 (type(error).__name__, getattr(error, "ranks", ()), time.monotonic(), str(error))
             )
@@ -77,10 +89,11 @@ def _rank(pipe: Connection, store: str, rank: int, size: int, transport: str, se
                 os._exit(0)
 
 
-def _inject(seed: int) -> Outcome:
+def _inject(kinds: Sequence[str], seed: int) -> Outcome:
     chance, context = random.Random(seed), multiprocessing.get_context("fork")
     size, transport = chance.randint(5, 6), chance.choice(("shm", "tcp"))
-    victim, fault = chance.randrange(size), chance.choice(list(_EXPECTED))
+    victim, fault = chance.randrange(size), chance.choice(kinds)
+    cause, expected = _FAULTS[fault]
     pipes, processes = [], []
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -92,24 +105,32 @@ def _inject(seed: int) -> Outcome:
                 sender.close()
                 pipes.append(receiver)
             if not all(pipe.poll(_HANG_SECONDS) and pipe.recv() is None for pipe in pipes):
-                return Outcome(fault.name, [f"seed {seed}: hang in set-up"], [])
+                return Outcome(fault, [f"seed {seed}: hang in set-up"], [])
             time.sleep(chance.uniform(0, 0.05))
-            os.kill(cast(int, processes[victim].pid), fault)
+            absent = {"kill": {victim}, "stop": {victim}}.get(fault, set())
+            if fault == "ctrl-c":
+                # So that the victim is deep in a wait.
+                absent = {(victim + 1) % size}
+                os.kill(cast(int, processes[(victim + 1) % size].pid), signal.SIGSTOP)
+                time.sleep(chance.uniform(0.2, 0.3))
+            os.kill(cast(int, processes[victim].pid), cause)
             struck = time.monotonic()
 
             problems, delays = [], []
-            for rank in set(range(size)) - {victim}:
+            for rank in set(range(size)) - absent:
                 processes[rank].join(max(0, struck + _HANG_SECONDS - time.monotonic()))
                 if processes[rank].exitcode != 0:
                     problems.append(f"seed {seed}: hang or crash on rank {rank}")
                     continue
                 kind, blamed, raised_at, message = pipes[rank].recv()
                 delays.append(raised_at - struck)
+                if kind == "KeyboardInterrupt" and rank == victim:
+                    continue
                 if kind == "ArithmeticError":
                     problems.append(f"seed {seed}: wrong result on rank {rank}")
-                elif (kind, blamed) != (_EXPECTED[fault], (victim,)):
+                elif (kind, blamed) != (expected, (victim,)):
                     problems.append(f"seed {seed}: wrong blame, not on {victim}: {kind}: {message}")
-            return Outcome(fault.name, problems, delays)
+            return Outcome(fault, problems, delays)
         finally:
             for process in processes:
                 process.kill()
@@ -121,6 +142,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--kinds", nargs="+", choices=_FAULTS, default=["kill", "stop"])
     parser.add_argument("--jobs", type=int, default=6, help="how many run at once")
     parser.add_argument("--seed", type=int, default=0, help="of the first fault")
     arguments = parser.parse_args()
@@ -129,7 +151,7 @@ def main() -> int:
     outcomes = []
     context = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
-        for outcome in pool.map(_inject, seeds):
+        for outcome in pool.map(partial(_inject, arguments.kinds), seeds):
             outcomes.append(outcome)
             for problem in outcome.problems:
                 print(problem, flush=True)

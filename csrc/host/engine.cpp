@@ -1,24 +1,11 @@
 #include "host/engine.h"
 
-#include <sched.h>
-
 #include <utility>
 
 #include "base/thread.h"
 #include "kernels/float_mode.h"
 
 namespace bucketline {
-namespace {
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-}  // namespace
 
 Engine::Engine(const Topology& topology, const Link& link, Mesh& mesh, Monitor& monitor)
     : rank_(topology.rank),
@@ -158,38 +145,21 @@ void Engine::serve_in_background() {
 
 // Returns once the awaited operation has ended, or for a waiter when its check is due.
 void Engine::drive(const Operation* awaited, bool in_background) {
-  // Reading the clock takes longer than looking at a channel.
-  constexpr int kPassesPerReading = 8;
   const StandardFloatMode float_mode;
   double began_at = 0;
-  double idle_since = 0;
-  for (int idle_passes = 0, passes = 0;; ++passes) {
+  idler_.note_movement();
+  for (bool is_first = true; !has_ended(awaited); is_first = false) {
     const bool moved = pass();
-    if (has_ended(awaited)) return;
     const bool is_awaited = !in_background || waiters_.load(std::memory_order_relaxed) != 0;
     const Spin& spin = is_awaited ? awaited_spin_ : background_spin_;
-    idle_passes = moved ? 0 : idle_passes + 1;
-    if (moved) idle_since = 0;
-    if (passes < 2 && moved) continue;
-    if (!moved && idle_passes < kPassesPerReading && spin.busy > 0) {
-      relax();
-      continue;
-    }
+    if (moved) idler_.note_movement();
+    // A small collective is over before the clock is read at all.
+    if (moved ? is_first || has_ended(awaited) : idler_.pause(spin)) continue;
 
     const double time = now();
     if (began_at == 0) began_at = time;
     if (!in_background && time - began_at >= kCheckInterval) return;
-    if (moved) continue;
-    if (idle_since == 0) idle_since = time;
-    if (time - idle_since < spin.busy) {
-      idle_passes = 0;
-    } else if (time - idle_since < spin.yielding) {
-      sched_yield();
-    } else {
-      sleep();
-      passes = 2;
-      if (has_ended(awaited)) return;
-    }
+    if (!moved && !idler_.linger(spin, time)) sleep();
   }
 }
 
@@ -222,7 +192,9 @@ void Engine::sleep() {
   for (const auto& lane : lanes_) lane->arm(watched_);
   asleep_ = true;
   // Whatever came before the peers could see that this rank sleeps rings no bell.
-  if (!pass()) {
+  if (pass()) {
+    idler_.note_movement();
+  } else {
     poll(watched_.data(), watched_.size(), static_cast<int>(kCheckInterval * 1000));
     if (watched_.front().revents != 0) doorbell_->silence();
   }

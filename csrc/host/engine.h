@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "control/monitor.h"
+#include "host/idler.h"
 #include "host/lane.h"
 #include "host/tuning.h"
 #include "transport/mesh.h"
@@ -59,6 +60,7 @@ class Engine {
   Spin background_spin_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::vector<pollfd> watched_;
+  Idler idler_;
 
   std::mutex mutex_;
   std::condition_variable turn_or_result_;

@@ -11,8 +11,8 @@ template <ReduceOp kOp, typename Values>
 Values combine(Values left, Values right) {
   // A NaN wins min and max, as in torch. It is the one value that differs from itself.
   // NOLINTBEGIN(misc-redundant-expression)
-  if constexpr (kOp == ReduceOp::kMin) return (right < left) | (right != right) ? right : left;
-  if constexpr (kOp == ReduceOp::kMax) return (right > left) | (right != right) ? right : left;
+  if constexpr (kOp == ReduceOp::kMin) return ((right < left) | (right != right)) ? right : left;
+  if constexpr (kOp == ReduceOp::kMax) return ((right > left) | (right != right)) ? right : left;
   // NOLINTEND(misc-redundant-expression)
   return kOp == ReduceOp::kProd ? left * right : left + right;
 }

@@ -288,7 +288,7 @@ class Communicator:
         lane: object,
     ) -> _core.Request:
         if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
-            op = op.op
+            op = op.op  # type: ignore[attr-defined]
         if isinstance(op, dist.ReduceOp.RedOpType):
             op = _TORCH_OPS.get(op.name, str(op))
         algorithm = options.check_choice("algorithm", algorithm, options.ALGORITHMS)

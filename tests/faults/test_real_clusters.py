@@ -5,31 +5,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from bench.cluster import Cluster
+from namespaces import needs_namespaces
 
 HERE = Path(__file__).parent
 
 
-def _may_unshare():
-    try:
-        return subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
-needs_root = pytest.mark.skipif(not _may_unshare(), reason="needs root, to make namespaces")
-
-
-@needs_root
+@needs_namespaces
 def test_addresses_ipv6_slow_links_and_a_cut_cable():
     with Cluster(5) as cluster:
         command = [sys.executable, str(HERE / "on_five_hosts.py")]
         cluster.run(command, timeout=200, environment={"PYTHONPATH": str(HERE.parents[1])})
 
 
-@needs_root
+@needs_namespaces
 def test_shared_memory_needs_no_dev_shm():
     bench = f"{sys.executable} -m bucketline bench all_reduce -b 8M -e 8M -n 1 --transport shm"
     script = f"mount -t tmpfs -o size=4k,ro none /dev/shm && exec {bench}"

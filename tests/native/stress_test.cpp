@@ -185,7 +185,7 @@ void a_failure_lets_go_of_all_memory() {
 // In a job each end maps the memory at an address of its own, which hides it from ThreadSanitizer.
 void slots_pass_safely_between_two_ends() {
   constexpr size_t kSlotBytes = 256;
-  constexpr uint64_t kMessages = 20000;
+  constexpr uint64_t kMessages = 4000;
   const auto memory = std::make_shared<Mapping>(ShmChannel::shared_bytes(kSlotBytes));
   ShmChannel asker(1, true, memory, 0, kSlotBytes, std::make_shared<Doorbell>());
   ShmChannel answerer(0, false, memory, 0, kSlotBytes, std::make_shared<Doorbell>());

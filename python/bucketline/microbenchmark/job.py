@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -47,12 +47,12 @@ def start_local_job(main: RankMain, ranks: int) -> int:
 
 
 def _first_failure(processes: list[multiprocessing.context.ForkProcess]) -> int:
-    running: dict[object, BaseProcess] = {process.sentinel: process for process in processes}
+    running = {process.sentinel: process for process in processes}
     # Rank 0 does the printing, so the others' failures leave it time to finish.
     status, patience = 0, None
-    while running and (ended := multiprocessing.connection.wait(list(running), patience)):  # type: ignore[type-var]
+    while running and (ended := multiprocessing.connection.wait(list(running), patience)):
         for sentinel in ended:
-            process = running.pop(sentinel)
+            process = running.pop(cast(int, sentinel))
             process.join()
             if process.exitcode:
                 status, patience = status or max(process.exitcode, 1), 3.0

@@ -19,7 +19,7 @@ def propose_address(store: dist.Store) -> str | None:
         if names := os.environ.get(variable):
             return _named_address(variable, names)
     while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store  # type: ignore[assignment]
+        store = store.underlying_store
     host = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
     return _route_to(host) if host else None
 

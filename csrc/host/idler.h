@@ -1,0 +1,53 @@
+#pragma once
+
+#include <sched.h>
+
+#include "base/clock.h"
+#include "host/tuning.h"
+
+namespace bucketline {
+
+// Passes the time between looks at the channels, and says when to sleep instead.
+class Idler {
+ public:
+  void note_movement() {
+    idle_since_ = 0;
+    looks_ = 0;
+  }
+
+  // Reading the clock takes longer than a look, so a few looks go between readings.
+  bool pause(const Spin& spin) {
+    constexpr int kLooksPerReading = 8;
+    if (spin.busy == 0 || ++looks_ >= kLooksPerReading) return false;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+    return true;
+  }
+
+  // False once it is time to sleep.
+  bool linger(const Spin& spin, double time) {
+    if (idle_since_ == 0) idle_since_ = time;
+    if (time - idle_since_ < spin.busy) {
+      looks_ = 0;
+      return true;
+    }
+    if (time - idle_since_ >= spin.yielding || time < no_yield_until_) return false;
+    sched_yield();
+    // A busy program, such as a data loader, keeps a yielded core for a whole time slice. A thread
+    // that slept gets the core back as soon as it is woken.
+    constexpr double kTimeSlice = 1e-3;
+    constexpr double kSleepsInsteadFor = 0.05;
+    if (now() - time > kTimeSlice) no_yield_until_ = time + kSleepsInsteadFor;
+    return true;
+  }
+
+ private:
+  int looks_ = 0;
+  double idle_since_ = 0;
+  double no_yield_until_ = 0;
+};
+
+}  // namespace bucketline

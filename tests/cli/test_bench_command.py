@@ -1,0 +1,139 @@
+"""`bucketline bench` and `bucketline info`, as a user runs them."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import bucketline
+from bucketline.cli import main
+from bucketline.microbenchmark.case import Buffers, Case
+from bucketline.microbenchmark.sweep import Sweep, measure
+from ranks import run_ranks
+
+TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def _run(arguments, launcher=()):
+    command = [sys.executable, "-m", *([*launcher, "-m"] if launcher else []), "bucketline"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*command, *arguments.split()], capture_output=True, text=True, timeout=200, env=environment
+    )
+
+
+def test_the_table_has_the_columns_of_nccl_tests():
+    done = _run(
+        "bench reduce --ranks 3 -b 1K -e 16KiB -f 4 -n 2 -w 0 -d half -o max -r 2 --compare"
+    )
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    figures = ["time", "algbw", "busbw", "#wrong"]
+    assert lines[2].split() == [
+        "#",
+        "size",
+        "count",
+        "type",
+        "redop",
+        "root",
+        *2 * figures,
+        "speed-up",
+    ]
+    rows = [line.split() for line in lines if not line.startswith("#")]
+    assert [row[:5] for row in rows] == [
+        [str(size), str(size // 2), "float16", "max", "2"] for size in (1024, 4096, 16384)
+    ]
+    assert all(row[8] == row[12] == "0" and float(row[5]) > 0 for row in rows)
+
+
+def test_bench_joins_a_torchrun_job():
+    done = _run("bench all_gather -b 4K -e 4K -n 3 --lanes 2 --transport tcp --json", TORCHRUN)
+    report = json.loads(done.stdout)
+    assert (report["collective"], report["ranks"], report["lanes"]) == ("all_gather", 2, 2)
+    (row,) = report["results"]
+    assert (row["size"], row["count"], row["type"], row["wrong"]) == (4096, 1024, "float32", 0)
+    assert row["algbw"] == pytest.approx(4096 / row["time_us"] / 1e3)
+    assert row["busbw"] == pytest.approx(row["algbw"] / 2)
+
+
+def _sweep_everything():
+    dtypes = ("float16", "bfloat16", "float64", "int8", "uint8", "int64")
+    ops = ("sum", "avg", "min", "max", "prod")
+    rows = []
+    for collective, own_ops, root, compression in [
+        ("all_reduce", ops, None, None),
+        ("all_reduce", ("sum", "avg"), None, "int8"),
+        ("reduce", ops, 1, None),
+        ("reduce_scatter", ops, None, None),
+        ("broadcast", (None,), 2, None),
+        ("all_gather", (None,), None, None),
+        ("barrier", (None,), None, None),
+    ]:
+        sizes = [0] if collective == "barrier" else [0, 8, 30_000]
+        settings = (1, 0, True, "auto", compression, 1, "auto", "cpu", False)
+        rows += measure(
+            Sweep(collective, sizes, dtypes, own_ops, root, *settings), dist.group.WORLD
+        )
+    return rows
+
+
+def test_every_collective_dtype_and_op_is_predictable():
+    rows = run_ranks(3, _sweep_everything)[0]
+    assert len(rows) > 250
+    assert [row for row in rows if row["wrong"] != 0] == []
+
+
+@pytest.mark.parametrize("op", ["sum", "avg", "min", "max", "prod"])
+def test_a_collective_that_did_nothing_is_counted_wrong(op):
+    case = Case("all_reduce", 5000, torch.float32, op, None, None, rank=1, world_size=3)
+    assert Buffers(case, torch.device("cpu")).count_wrong() > 1000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("bench allreduce", "invalid choice"),
+        ("bench all_reduce --algoritm ring", "unrecognized arguments"),
+        ("bench all_reduce -b lots", "not a size"),
+        ("bench all_reduce -f 1", "2 or more"),
+        ("bench all_reduce -b 2M -e 1M", "more than -e"),
+        ("bench broadcast --compression int8", "all_reduce only"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, words, capsys):
+    try:
+        status = main(arguments.split())
+    except SystemExit as exit:
+        status = exit.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert status == 2
+    assert words in line
+
+
+def test_a_mistake_that_only_the_ranks_can_see_gets_one_line():
+    done = _run("bench broadcast -r 2")
+    assert done.returncode == 2
+    assert done.stderr.splitlines() == ["bucketline: root must be from 0 to 1; got 2"]
+
+
+def test_info_describes_the_build(capsys):
+    assert main(["info", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["version"] == bucketline.__version__ == importlib.metadata.version("bucketline")
+    flags = Path("/proc/cpuinfo").read_text().split()
+    expected = "avx512" if "avx512vl" in flags else "avx2" if "avx2" in flags else "portable"
+    assert facts["instruction_set"] == expected
+    assert {"cuda_built", "cuda_architectures", "nccl_version"} <= set(facts)
+
+
+def test_info_under_torchrun_checks_the_links():
+    facts = json.loads(_run("info --json", TORCHRUN).stdout)
+    assert [rank["transports"] for rank in facts["ranks"]] == [["shm"], ["shm"]]
+    assert [(link["from"], link["to"]) for link in facts["links"]] == [(0, 1), (1, 0)]
+    assert all(link["latency_us"] > 0 and link["gbit"] > 0 for link in facts["links"])

@@ -1,0 +1,107 @@
+"""Installs Bucketline as users do, and runs it outside the checkout. Too slow for `make test`.
+
+check_packages.py installs     from the sdist and from git, with and without nvcc
+check_packages.py torch 2.11   runs the DDP tests with one wheel on these versions of torch
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from scikit_build_core.build import build_sdist
+
+ROOT = Path(__file__).resolve().parents[2]
+# Without the development tools, which a user does not have.
+PATH = [folder for folder in os.get_exec_path() if not folder.startswith(sys.prefix)]
+
+
+class Environment:
+    def __init__(self, folder, *requirements):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self.run("pip", "install", "--quiet", *requirements)
+
+    def run(self, *command, nvcc=False):
+        print("+", *command, flush=True)
+        path = [folder for folder in PATH if nvcc or not Path(folder, "nvcc").exists()]
+        variables = {
+            name: value for name, value in os.environ.items() if nvcc or "CUDA" not in name
+        }
+        variables["PATH"] = os.pathsep.join([str(self.folder / "venv" / "bin"), *path])
+        done = subprocess.run(
+            command, cwd=self.folder, env=variables, stdout=subprocess.PIPE, text=True
+        )
+        assert done.returncode == 0, done.stdout
+        return done.stdout
+
+    def install(self, source, *, nvcc=False):
+        options = ["--quiet", "--no-deps", "--force-reinstall", "--no-cache-dir"]
+        self.run("pip", "install", *options, source, nvcc=nvcc)
+
+    def wheel_from_sdist(self, *, nvcc=False):
+        output = Path(tempfile.mkdtemp(dir=self.folder))
+        sdist = output / build_sdist(str(output))
+        self.run(
+            "pip", "wheel", "--quiet", "--no-deps", "--no-cache-dir", "-w", output, sdist, nvcc=nvcc
+        )
+        (wheel,) = output.glob("*.whl")
+        names = zipfile.ZipFile(wheel).namelist()
+        assert {f"bucketline/{name}" for name in ("py.typed", "_core.pyi", "_cuda.pyi")} <= set(
+            names
+        )
+        assert any(name.endswith("licenses/LICENSE") for name in names)
+        assert all(name.startswith("bucketline") and "test" not in name for name in names), names
+        assert sum(name.endswith(".so") for name in names) == 1 + nvcc, names
+        return wheel
+
+
+def use(environment, *, nvcc):
+    example = shutil.copy(ROOT / "examples" / "train_lm.py", environment.folder)
+    small = ["--steps=14", "--width=32", "--layers=1", "--save-profile=profile.json"]
+    environment.run("torchrun", "--standalone", "--nproc-per-node=2", example, *small)
+
+    def ask(command):
+        return json.loads(environment.run("bucketline", *command.split(), "--json"))
+
+    assert ask("info")["cuda_built"] == nvcc
+    assert {row["wrong"] for row in ask("bench all_reduce -e 1M -f 64")["results"]} == {0}
+    assert ask("simulate profile.json --ranks 4 --network 10GbE")["step_ms"]["auto"] > 0
+
+
+def check_installs(folder):
+    environment = Environment(folder, "-c", ROOT / "constraints.txt", "torch", "numpy")
+    has_nvcc = shutil.which("nvcc") is not None
+    for nvcc in [False, True] if has_nvcc else [False]:
+        for source in (environment.wheel_from_sdist(nvcc=nvcc), f"git+file://{ROOT}"):
+            environment.install(source, nvcc=nvcc)
+            use(environment, nvcc=nvcc)
+    print("passed with and without nvcc" if has_nvcc else "passed without nvcc; none was found")
+
+
+def check_torch_versions(folder, versions):
+    wheel = None
+    for version in versions:
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            tools = ["numpy", "pytest", "expecttest", "hypothesis"]
+            environment = Environment(Path(own), f"torch=={version}", *tools)
+            wheel = wheel or shutil.copy(environment.wheel_from_sdist(), folder)
+            environment.install(wheel)
+            tests = [ROOT / "tests" / "ddp", ROOT / "tests" / "collectives"]
+            report = environment.run("pytest", "-q", "-p", "no:cacheprovider", *tests)
+            print(f"torch {version}: {report.splitlines()[-1]}", flush=True)
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT)
+    with tempfile.TemporaryDirectory() as scratch:
+        if sys.argv[1:] == ["installs"]:
+            check_installs(Path(scratch))
+        elif sys.argv[1:2] == ["torch"] and sys.argv[2:]:
+            check_torch_versions(Path(scratch), sys.argv[2:])
+        else:
+            sys.exit(__doc__)

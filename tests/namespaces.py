@@ -1,0 +1,15 @@
+"""Skips the tests that make network namespaces where that is not allowed."""
+
+import shutil
+import subprocess
+
+import pytest
+
+
+def _can_make_namespaces():
+    if not all(shutil.which(tool) for tool in ("ip", "tc", "unshare", "nsenter", "setpriv")):
+        return False
+    return subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+
+
+needs_namespaces = pytest.mark.skipif(not _can_make_namespaces(), reason="needs root and iproute2")
