@@ -150,7 +150,7 @@ void reductions() {
         for (const size_t elements : {1, 5, 33, 63, 300})
           reduce_once(dtype, op, count, elements, random);
       }
-      reduce_once(dtype, op, 2, 3 * 8192 / size_of(dtype) + 3, random);
+      reduce_once(dtype, op, 2, size_t{3} * 8192 / size_of(dtype) + 3, random);
     }
   }
 }

@@ -14,7 +14,7 @@ namespace bucketline::testing {
 namespace {
 
 double random_real(Flavour flavour, Random& random) {
-  using Limits = std::numeric_limits<float>;
+  using Limits = std::numeric_limits<double>;
   constexpr std::array<double, 4> kExact = {1, -1, 2, -2};
   constexpr std::array<double, 9> kSpecial = {Limits::infinity(),
                                               -Limits::infinity(),

@@ -79,7 +79,7 @@ class Machine {
   void finish();
 
   Policy policy;
-  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): reset() seeds it
+  std::mt19937_64 random{policy.seed};
   size_t live_objects = 0;
 
  private:

@@ -123,7 +123,8 @@ Result group_start() {
 Result group_end() {
   const auto lock = machine().lock();
   if (!open_group) return misuse("no group is open");
-  const OpenGroup group = *std::exchange(open_group, std::nullopt);
+  const OpenGroup group = *open_group;
+  open_group.reset();
   if (group.failed || machine().fails()) return kSystemError;
   return group.comm == nullptr ? Result::kSuccess : begin_launch(*group.comm, group.launch);
 }
