@@ -53,8 +53,8 @@ def speed() -> list[Row]:
     tasks: dict[str, Callable[[], object]] = {
         "auto, 1 lane": partial(make_plan, one_dtype, plain),
         "auto, 2 lanes": partial(make_plan, one_dtype, plain, lanes=2),
-        "auto, 2 lanes, 2 dtypes, sending slows compute": partial(
-            make_plan, mixed, crowded, lanes=2
+        "auto as the hook runs it, with 2 dtypes": partial(
+            make_plan, mixed, crowded, lanes=2, slack=True
         ),
         "all six plans on 1,024 ranks, with stragglers": partial(
             compare, one_dtype, link_network(1024, LINKS["10GbE"], 8), hosts, lanes=2

@@ -135,6 +135,17 @@ def test_auto_prefers_few_groups_when_they_are_as_fast():
     assert groups_of(made) == [list(range(49)), [49]]
 
 
+def test_slack_costs_little_and_saves_much_on_a_slower_link():
+    model = workload(range(1, 101), [100] * 100)
+    measured, slower = linear(0.01, 0.005, submit=0.001), linear(0.012, 0.006, submit=0.001)
+    tight, slack = make_plan(model, measured), make_plan(model, measured, slack=True)
+    assert step_of(model, measured, slack) <= step_of(model, measured, tight) * 1.001
+    best = step_of(model, slower, make_plan(model, slower))
+    assert (
+        step_of(model, slower, slack) < best * 1.005 < best * 1.02 < step_of(model, slower, tight)
+    )
+
+
 def test_each_group_gets_its_fastest_allowed_algorithm():
     model = workload([0, 1], [10, 10_000])
     network = Network(4, {"direct": line(1, 0.002), "ring": line(3, 0.001)})

@@ -1,6 +1,7 @@
 """The `auto` plan: the optimum for one lane, then a search over groups and lanes together."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from bucketline.planning import rules
 from bucketline.planning.jobs import Job, Problem
 from bucketline.planning.local_search import improve
-from bucketline.planning.optimum import best_stops
+from bucketline.planning.optimum import best_stops, spread
 from bucketline.planning.step_time import step_time
 
 # The optimum takes time in the square of the places where a group may end.
@@ -67,7 +68,8 @@ def _at_least(problem: Problem, jobs: list[Job]) -> float:
 
 def _search(problem: Problem, seeds: list[_Timed], lanes: int, effort: int) -> _Timed:
     best_first = (seed.jobs for seed in sorted(seeds, key=lambda seed: seed.seconds))
-    return _fastest([*seeds, *_timed(problem, improve(problem, best_first, lanes, effort))])
+    improved = improve(problem, best_first, lanes, effort, partial(step_time, problem))
+    return _fastest([*seeds, *_timed(problem, improved)])
 
 
 def _timed(problem: Problem, plans: Iterable[list[Job]]) -> list[_Timed]:
@@ -88,9 +90,9 @@ def _one_lane_optima(problem: Problem) -> Iterator[list[Job]]:
         return
     # The plan that ends first, and then fewer groups, from among its stops and some others.
     most = _PLACES_WITH_TRADE_OFFS if problem.staleness else _PLACES
-    earliest = best_stops(problem, _spread(problem, most), kept=1)
+    earliest = best_stops(problem, spread(problem, most), kept=1)
     yield problem.jobs_ending_at(earliest)
-    places = sorted({*_spread(problem, 100), *earliest[-_PLACES_WITH_TRADE_OFFS:]})
+    places = sorted({*spread(problem, 100), *earliest[-_PLACES_WITH_TRADE_OFFS:]})
     yield problem.jobs_ending_at(best_stops(problem, places, _PLANS_KEPT // 4))
 
 
@@ -98,7 +100,7 @@ def _alternating(problem: Problem) -> Iterator[list[Job]]:
     """Groups that take the lanes in turn, cut as if that made them cheaper."""
     interference = problem.costs.network.interference
     startup = problem.costs.of(0, problem.dtypes[0]).total
-    places = _spread(problem, _PLACES_WITH_TRADE_OFFS)
+    places = spread(problem, _PLACES_WITH_TRADE_OFFS)
     transfer_share = min(1, interference.transfers / 2)
     for lanes in sorted({2, problem.lanes}):
         for startup_share in (1 / lanes, 0.1):
@@ -135,14 +137,3 @@ def _fixed_sizes(problem: Problem) -> Iterator[list[Job]]:
         filled = (sum(map(problem.sizes.__getitem__, job.buckets)) for job in jobs)
         # The groups stay as they are until the cap passes the smallest of the full ones.
         cap = min((size for size in filled if size >= cap), default=total) + 1
-
-
-def _spread(problem: Problem, most: int) -> list[int]:
-    """Up to `most` places for a group to end: even in time, even in bytes, dense at the end."""
-    if problem.count <= most:
-        return list(range(1, problem.count + 1))
-    shares = np.linspace(0, 1, most // 3)
-    by_time = np.searchsorted(problem.ready, shares * problem.ready[-1], "right")
-    by_bytes = np.searchsorted(np.cumsum(problem.sizes), shares * problem.workload.bytes, "right")
-    near_end = problem.count + 1 - np.geomspace(1, problem.count, most // 3).astype(int)
-    return sorted({int(stop) for stop in (*by_time, *by_bytes, *near_end)} - {0})

@@ -1,23 +1,27 @@
 """Improves a plan by small changes to its groups and lanes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from bucketline.planning.jobs import Job, Problem, in_order
-from bucketline.planning.step_time import STALE_STEPS, step_time
+from bucketline.planning.step_time import STALE_STEPS
 
 _LEAST_GAIN = 1e-6
 
 
 def improve(
-    problem: Problem, seeds: Iterable[list[Job]], lanes: int, effort: int
+    problem: Problem,
+    seeds: Iterable[list[Job]],
+    lanes: int,
+    effort: int,
+    judge: Callable[[list[Job]], float],
 ) -> Iterator[list[Job]]:
-    """Yields each seed after every change that helps, until `effort` groups have been simulated.
+    """Yields each seed after every change that lowers `judge`, until it has seen `effort` groups.
 
     Effort is not counted in seconds, so that the same profile always gives the same plan.
     """
     steps = STALE_STEPS if problem.staleness else 1
     for jobs in seeds:
-        best = step_time(problem, jobs)
+        best = judge(jobs)
         # The last groups are those that compute cannot hide, so the walk goes backwards.
         position = unchanged = 0
         while unchanged < len(jobs):
@@ -27,7 +31,7 @@ def improve(
                 if effort < 0:
                     yield jobs
                     return
-                seconds = step_time(problem, changed)
+                seconds = judge(changed)
                 if seconds < best * (1 - _LEAST_GAIN):
                     best, jobs, unchanged = seconds, changed, 0
                     break

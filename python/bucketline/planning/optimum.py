@@ -67,6 +67,17 @@ def best_stops(
     return result[::-1]
 
 
+def spread(problem: Problem, most: int) -> list[int]:
+    """Up to `most` places for a group to end: even in time, even in bytes, dense at the end."""
+    if problem.count <= most:
+        return list(range(1, problem.count + 1))
+    shares = np.linspace(0, 1, most // 3)
+    by_time = np.searchsorted(problem.ready, shares * problem.ready[-1], "right")
+    by_bytes = np.searchsorted(np.cumsum(problem.sizes), shares * problem.workload.bytes, "right")
+    near_end = problem.count + 1 - np.geomspace(1, problem.count, most // 3).astype(int)
+    return sorted({int(stop) for stop in (*by_time, *by_bytes, *near_end)} - {0})
+
+
 def _unbeaten(score: Floats, loss: Floats, kept: int) -> NDArray[np.intp]:
     """The plans that no other matches in both score and loss, the lowest score first."""
     lowest = score.argmin()

@@ -9,6 +9,7 @@ from bucketline.planning.costs import Costs
 from bucketline.planning.jobs import Job, Problem
 from bucketline.planning.network import Network
 from bucketline.planning.plan import Group, Plan
+from bucketline.planning.slack import with_slack
 from bucketline.planning.workload import Workload
 
 PLAN_NAMES = ("auto", "wfbp", "single", "mg-wfbp", "asc-wfbp")
@@ -33,11 +34,13 @@ def make_plan(
     algorithms: Sequence[str] | None = None,
     compression: str | None = None,
     staleness: int = 0,
+    slack: bool = False,
 ) -> Plan:
     """The plan `name`, one of PLAN_NAMES or STOCK_DDP. The same arguments give the same plan.
 
     It uses at most `lanes` lanes. Each group gets the fastest of `algorithms`, by default of all
-    that have a curve; a compressed group always gets `direct`.
+    that have a curve; a compressed group always gets `direct`. With `slack`, `auto` gives up at
+    most 0.1% of the predicted step to lose less on a link that turns out slower.
     """
     planner = _PLANNERS[check_choice("plan", name, tuple(_PLANNERS))]
     costs = Costs(network, algorithms, check_choice("compression", compression, COMPRESSIONS))
@@ -47,5 +50,8 @@ def make_plan(
         check_integer("lanes", lanes, 1, MAX_LANES),
         check_integer("staleness", staleness, 0, 1),
     )
-    groups = tuple(Group(job.buckets, job.lane, job.cost.algorithm) for job in planner(problem))
+    jobs = planner(problem)
+    if slack and planner is auto:
+        jobs = with_slack(problem, jobs)
+    groups = tuple(Group(job.buckets, job.lane, job.cost.algorithm) for job in jobs)
     return Plan(name, groups, compression, staleness)
