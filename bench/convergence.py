@@ -24,13 +24,14 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
-from bench.convergence_tasks import TASKS, Task, language_model
+from bench.convergence_tasks import TASKS, Task, language_model, predict_weights
 from bench.tables import Row, print_table
 from examples.train_lm import positive, say
 
 # Held-out figures, with the seconds of training that led to them.
 Curve = list[dict[str, float]]
 
+_PREDICTING = "stale, predicted weights"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "exact": {},
     "fp16": {"compression": "fp16"},
@@ -39,6 +40,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "stale": {"staleness": 1},
     "stale, int8": {"staleness": 1, "compression": "int8"},
     "stale after 100 steps": {"staleness": 1, "warmup_steps": 100},
+    _PREDICTING: {"staleness": 1},
 }
 
 
@@ -61,24 +63,28 @@ def _train(task: Task, distribute: Callable[[nn.Module], nn.Module], points: int
 
 def _quality(arguments: argparse.Namespace) -> None:
     path, seeds = arguments.results, range(arguments.seeds)
+    ways = dict.fromkeys(["exact", *arguments.ways])
     done = json.loads(path.read_text()) if path and path.exists() else {}
 
     def key(name: str, seed: int) -> str:
         return f"{arguments.task}, {dist.get_world_size()} ranks, {name}, seed {seed}"
 
-    missing = [(name, seed) for seed in seeds for name in _OPTIONS if key(name, seed) not in done]
+    missing = [(name, seed) for seed in seeds for name in ways if key(name, seed) not in done]
     for name, seed in missing:
         # A fixed plan and algorithm keep timings from changing the results.
         wrap = functools.partial(
             bucketline.wrap, plan="single", algorithm="direct", **_OPTIONS[name]
         )
-        if curve := _train(TASKS[arguments.task](seed), wrap):
+        task = TASKS[arguments.task](seed)
+        if name == _PREDICTING:
+            predict_weights(task)
+        if curve := _train(task, wrap):
             done[key(name, seed)] = curve[-1]
             say(f"{key(name, seed)}: held-out loss {curve[-1]['loss']:.4f}")
             if path:
                 path.write_text(json.dumps(done, indent=1))
     if dist.get_rank() == 0:
-        runs = {name: [done[key(name, seed)] for seed in seeds] for name in _OPTIONS}
+        runs = {name: [done[key(name, seed)] for seed in seeds] for name in ways}
         print_table([_quality_row(name, each, runs["exact"]) for name, each in runs.items()])
 
 
@@ -149,6 +155,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     quality = commands.add_parser("quality", help="the final held-out loss of each way")
     quality.add_argument("task", choices=TASKS)
+    quality.add_argument("--ways", nargs="+", choices=_OPTIONS, default=_OPTIONS, metavar="WAY")
     quality.add_argument("--seeds", type=positive, default=3)
     quality.add_argument("--results", type=Path, metavar="JSON", help="keeps runs, to resume from")
     quality.set_defaults(run=_quality)

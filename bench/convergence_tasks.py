@@ -1,5 +1,6 @@
 """Two small learning tasks on real data, each with hyperparameters that suit exact training."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ def _own_seed(seed: int) -> int:
     return 1000 * seed + dist.get_rank()
 
 
-def language_model(seed: int, steps: int = 500) -> Task:
+def language_model(seed: int, steps: int = 500, rate: float = 3e-3) -> Task:
     """The example's transformer, made small, with AdamW."""
     torch.manual_seed(seed)
     model, text = LanguageModel(width=64, layers=2), Text(None, torch.device("cpu"))
@@ -33,7 +34,7 @@ def language_model(seed: int, steps: int = 500) -> Task:
     return Task(
         model,
         steps,
-        *make_optimizer(model, steps, rate=3e-3),
+        *make_optimizer(model, steps, rate),
         training_loss=lambda ddp: ddp(next(batches)),
         evaluate=lambda: {"loss": model(text.held_out).item()},
     )
@@ -78,4 +79,31 @@ def digits(seed: int, steps: int = 300) -> Task:
     return Task(model, steps, optimizer, schedule, training_loss, evaluate)
 
 
-TASKS = {"lm": language_model, "digits": digits}
+def predict_weights(task: Task) -> None:
+    """Takes each gradient where the weights will be if the last update repeats itself.
+
+    The model holds those predicted weights between steps, and its true ones after the last.
+    """
+    weights = [parameter.detach() for parameter in task.model.parameters()]
+    true = [each.clone() for each in weights]
+
+    def go_back(*_: object) -> None:
+        for weight, kept in zip(weights, true, strict=True):
+            weight.copy_(kept)
+
+    def look_ahead(*_: object) -> None:
+        is_last_step = task.schedule.last_epoch + 1 == task.steps
+        for weight, kept in zip(weights, true, strict=True):
+            update = weight - kept
+            kept.copy_(weight)
+            weight.add_(update, alpha=0 if is_last_step else 1)
+
+    task.optimizer.register_step_pre_hook(go_back)
+    task.optimizer.register_step_post_hook(look_ahead)
+
+
+TASKS: dict[str, Callable[[int], Task]] = {
+    "lm": language_model,
+    "lm-low-rate": functools.partial(language_model, rate=1e-3),
+    "digits": digits,
+}

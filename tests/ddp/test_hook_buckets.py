@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 
 import pytest
 import torch
@@ -188,6 +189,10 @@ def _static_graph():
         assert len(calls) == (2 * 3 + 4 * 9 if case["plan"] == "wfbp" else 3 * 6)
         like_stock(Mlp, never_used, ddp=static, **case)
         like_stock(Sparse, train_sparse, ddp=static, **case)
+    if "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters:
+        # Several buckets of one dtype, from the first pass on.
+        calls = like_stock(ddp={**static, "bucket_cap_mb_list": [1e-6]}, plan="single")
+        assert len(calls) == 6 + 5
 
 
 @on_2_and_3_ranks

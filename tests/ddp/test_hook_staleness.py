@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import threading
 
@@ -227,8 +228,6 @@ def test_a_step_does_not_wait_for_its_own_gradients_but_flush_does():
 
 
 def _tensor_bytes():
-    import gc
-
     storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 

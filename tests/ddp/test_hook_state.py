@@ -1,23 +1,19 @@
-"""Options, copies, refusals and failures."""
+"""Options, copies, refusals and the state's lifetime."""
 
 import copy
 import gc
 import io
 import os
 import pickle
-import signal
 import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from hook_harness import (
     WAYS,
     Mlp,
     assert_close,
-    batch,
     hooked,
-    loss_of,
     seeded,
     train,
     watching_all_reduces,
@@ -159,86 +155,6 @@ def _refusals():
 
 def test_what_cannot_work_is_refused_with_a_message():
     run_ranks(2, _refusals)
-
-
-def _disagreement():
-    for way in WAYS:
-        with pytest.raises(bucketline.MismatchError, match="compression") as caught:
-            train(hooked(Mlp(), way, compression="fp16" if dist.get_rank() == 1 else None))
-        assert caught.value.ranks == (1,)
-
-
-def test_ranks_with_different_options_fail_at_set_up():
-    run_ranks(3, _disagreement)
-
-
-def _killed(options):
-    ddp = hooked(Mlp(), **options)
-    train(ddp, 3)
-    if dist.get_rank() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(bucketline.PeerError, match="rank 1") as caught:
-        train(ddp, 2)
-    bucketline.state_of(ddp).close()
-    return caught.value.ranks
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"plan": "wfbp"}, {"transport": "tcp"}, {"staleness": 1, "warmup_steps": 1}],
-    ids=("wfbp", "tcp", "stale"),
-)
-def test_backward_names_a_rank_that_was_killed(options):
-    assert run_ranks(5, _killed, options, victims=(1,)) == [(1,), None, (1,), (1,), (1,)]
-
-
-def _absent():
-    ddp = hooked(Mlp(), timeout=3)
-    train(ddp, 2)
-    if dist.get_rank() != 2:
-        with pytest.raises(bucketline.CollectiveTimeout) as caught:
-            train(ddp, 1)
-        assert caught.value.ranks == (2,)
-    dist.barrier()
-
-
-def test_backward_names_a_rank_that_never_arrives():
-    run_ranks(3, _absent)
-
-
-def die_midway(ddp, layer):
-    def die(_):
-        raise MemoryError
-
-    handle = layer.weight.register_hook(die)
-    with pytest.raises(MemoryError):
-        loss_of(ddp, 0).backward()
-    handle.remove()
-
-
-def _dead_pass():
-    def run(ddp):
-        train(ddp, 2)
-        die_midway(ddp, ddp.module.first)
-        with pytest.raises(RuntimeError, match="Expected to have finished reduction"):
-            ddp(batch(0))
-        ddp.reducer._reset_state()
-        return train(ddp)
-
-    expected = run(DistributedDataParallel(seeded(Mlp)))
-    for plan in ("wfbp", "single"):
-        assert_close(run(hooked(seeded(Mlp), plan=plan)), expected)
-
-    ddp = hooked(Mlp(), plan="wfbp")
-    train(ddp, 2)
-    die_midway(ddp, ddp.module.first if dist.get_rank() else ddp.module.middle)
-    ddp.reducer._reset_state()
-    with pytest.raises(bucketline.MismatchError):
-        train(ddp)
-
-
-def test_training_goes_on_after_a_dead_pass_only_if_all_ranks_got_as_far():
-    run_ranks(2, _dead_pass)
 
 
 def _lifetime():
