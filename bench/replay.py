@@ -5,6 +5,7 @@ step, so wrap it with `gradient_as_bucket_view=True`. Each step writes a mark in
 by which `check` tells that the right step's average arrived.
 """
 
+import functools
 import statistics
 import time
 from collections.abc import Sequence
@@ -76,11 +77,17 @@ def step(model: nn.Module) -> float:
     return time.perf_counter() - start
 
 
-def measure_layer_overhead() -> float:
-    layers = [Layer("layer", forward=1e-4, backward=5e-4, bytes=4)] * 50
-    model = Replay(layers, rank=0)
-    seconds = statistics.median(step(model) for _ in range(5))
-    return max(0.0, seconds / len(layers) - layers[0].forward - layers[0].backward)
+@functools.cache
+def measure_layer_overhead(backward_times: tuple[float, ...]) -> float:
+    """By how much a layer overruns without DDP. The least seen, so that no replay runs short."""
+    model = Replay([Layer("layer", 0.0, seconds, 4) for seconds in backward_times], rank=0)
+    passes = []
+    for _ in range(3):
+        loss = model(torch.zeros((), requires_grad=True))
+        start = time.perf_counter()
+        loss.backward()
+        passes.append(time.perf_counter() - start)
+    return max(0.0, (min(passes) - sum(backward_times)) / len(backward_times))
 
 
 def _mark(step: int, rank: int) -> float:

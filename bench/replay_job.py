@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,11 +26,12 @@ from bucketline.planning.trace_file import Layer
 
 # DDP's buckets are final after one step, and the hook's plan after eleven.
 _DDP_WARMUP, _HOOK_WARMUP = 2, 12
+_STOCK_HOOKS = {"ddp-fp16": fp16_compress_hook, "ddp-silent": noop_hook}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`wrapper` is "ddp", "ddp-fp16" or "bucketline", and `options` are its keyword arguments."""
+    """`wrapper` is "bucketline", "ddp", "ddp-fp16" or "ddp-silent", which sends nothing."""
 
     layers: Sequence[Layer]
     gbit: float
@@ -55,12 +57,13 @@ def _wrap(model: replay.Replay, case: Case) -> DistributedDataParallel:
     if case.wrapper == "bucketline":
         return bucketline.wrap(model, transport="tcp", **options)
     ddp = DistributedDataParallel(model, **options)
-    if case.wrapper == "ddp-fp16":
-        ddp.register_comm_hook(None, fp16_compress_hook)
+    if case.wrapper != "ddp":
+        ddp.register_comm_hook(None, _STOCK_HOOKS[case.wrapper])
     return ddp
 
 
-def _time_steps(case: Case, layer_overhead: float) -> list[float]:
+def _time_steps(case: Case) -> list[float]:
+    layer_overhead = replay.measure_layer_overhead(tuple(layer.backward for layer in case.layers))
     set_own_rate(case.gbit)
     model = replay.Replay(case.layers, dist.get_rank(), layer_overhead)
     ddp = _wrap(model, case)
@@ -72,7 +75,8 @@ def _time_steps(case: Case, layer_overhead: float) -> list[float]:
         replay.step(ddp)
     seconds = [replay.step(ddp) for _ in range(case.steps)]
     is_exact = case.wrapper != "ddp-fp16" and case.options.get("compression") is None
-    model.check(dist.get_world_size(), staleness, tolerance=1e-5 if is_exact else 0.1)
+    if case.wrapper != "ddp-silent":
+        model.check(dist.get_world_size(), staleness, tolerance=1e-5 if is_exact else 0.1)
     if is_ours:
         state = bucketline.state_of(ddp)
         if case.keep is not None and is_tuned and dist.get_rank() == 0:
@@ -85,11 +89,9 @@ def _time_steps(case: Case, layer_overhead: float) -> list[float]:
 def _run_rank(path: str) -> None:
     cases = [Case(**fields) for fields in pickle.loads(Path(path).read_bytes())]
     dist.init_process_group("gloo")
-    dist.barrier()
-    layer_overhead = replay.measure_layer_overhead()
     results, start = [], time.monotonic()
     for number, case in enumerate(cases, 1):
-        results.append(_time_steps(case, layer_overhead))
+        results.append(_time_steps(case))
         if dist.get_rank() == 0:
             print(
                 f"[{number}/{len(cases)}, {time.monotonic() - start:.0f} s] {case.wrapper} "

@@ -33,7 +33,10 @@ class Experiment(NamedTuple):
 
 
 def _plans_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
-    cases = {"auto": scenario.case("bucketline", steps, keep)}
+    cases = {
+        "auto": scenario.case("bucketline", steps, keep),
+        "no sending": scenario.case("ddp-silent", min(steps, 3), bucket_cap_mb=_BUCKET_CAPS_MB[0]),
+    }
     for cap in _BUCKET_CAPS_MB:
         # Naming DDP's default cap would take away its small first bucket.
         options = {} if cap == 25 else {"bucket_cap_mb": cap}
@@ -45,6 +48,8 @@ def _plans_row(scenario: Scenario, times: Times) -> Row:
     predicted = scenario.predict()
     best_cap = min(_BUCKET_CAPS_MB, key=lambda cap: times[f"ddp {cap}"])
     return {
+        "compute": scenario.compute * 1e3,
+        "no sending": times["no sending"],
         "hook bound": predicted.hook_bound * 1e3,
         "auto": times["auto"],
         "auto predicted": predicted.step * 1e3,
