@@ -194,6 +194,7 @@ PYBIND11_MODULE(_cuda, module) {
   using bindings::GpuCommunicator;
   bindings::translate_errors();
   module.attr("ARCHITECTURES") = BUCKETLINE_ARCHITECTURES;
+  module.attr("COLLECTIVES") = py::cast(kCollectiveNames);
   module.def("nccl_version", bindings::nccl_version);
 
   const py::class_<cuda::Ticket> ticket(module, "Ticket");

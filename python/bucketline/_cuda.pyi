@@ -4,6 +4,7 @@ from typing import final
 from bucketline import _core
 
 ARCHITECTURES: str
+COLLECTIVES: list[str]
 
 def nccl_version(nccl_path: str, /) -> str: ...
 

@@ -98,7 +98,8 @@ class GpuPath:
         residual: object,
         async_op: bool,
     ) -> GpuWork | None:
-        with torch.cuda.device(self._device):
+        name = f"bucketline::{_cuda.COLLECTIVES[request.collective]}"
+        with torch.cuda.device(self._device), torch.cuda.nvtx.range(name):
             stream = torch.cuda.current_stream().cuda_stream
             ticket = self._native.submit(request, output, shards, residual, stream)
             if async_op:

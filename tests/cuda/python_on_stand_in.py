@@ -1,7 +1,7 @@
 """Runs Communicator, gpu.py and the real bindings on the stand-in, with threads as ranks.
 
 CPU tensors pass for CUDA ones. The stand-in's memory is the host's, so only their routing and
-torch's idea of the current device and stream have to be replaced.
+torch's current device, current stream and NVTX ranges have to be replaced.
 """
 
 import concurrent.futures
@@ -20,6 +20,7 @@ from ranks import run_ranks
 
 _CPU_AS_A_DEVICE = -1
 _STREAM_PER_THREAD = 2  # cudaStreamPerThread
+NVTX_RANGES = []  # those that any rank has opened
 
 
 def _route_tensors_to_gpu(comm):
@@ -42,6 +43,7 @@ def _load_stand_in():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     torch.cuda.device = contextlib.nullcontext
+    torch.cuda.nvtx.range = lambda name: contextlib.nullcontext(NVTX_RANGES.append(name))
     torch.cuda.current_stream = lambda: types.SimpleNamespace(cuda_stream=_STREAM_PER_THREAD)
 
 

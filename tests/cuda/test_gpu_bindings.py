@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from python_on_stand_in import run_on_stand_in
+from python_on_stand_in import NVTX_RANGES, run_on_stand_in
 
 import bucketline
 from collectives.reference import noise, reduced, whole_numbers
@@ -37,6 +37,9 @@ def _collectives(comm):
         assert torch.equal(transposed.flatten(), total if rank == 1 else own)
         assert torch.equal(copied, whole_numbers(2, 600))
         assert torch.equal(gathered, total)
+
+    names = {"all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather"}
+    assert set(NVTX_RANGES) == {f"bucketline::{name}" for name in names}
 
     tensor, residual = noise(rank, 1000), torch.zeros(1000)
     options = {"op": "sum", "compression": "int8", "lane": 0, "async_op": False}
