@@ -162,7 +162,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--compare", action="store_true", help="train with stock DDP first")
     parser.add_argument("--text", type=Path, help="a file to learn (default: Python's help topics)")
-    parser.add_argument("--steps", type=positive, default=150)
+    parser.add_argument("--steps", type=positive, default=120)
     parser.add_argument("--batch", type=positive, default=8, help="windows per rank and step")
     parser.add_argument("--width", type=positive, default=256, help="a multiple of 4")
     parser.add_argument("--layers", type=positive, default=4)
