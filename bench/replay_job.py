@@ -68,10 +68,9 @@ def _time_steps(case: Case) -> list[float]:
     model = replay.Replay(case.layers, dist.get_rank(), layer_overhead)
     ddp = _wrap(model, case)
     is_ours, staleness = case.wrapper == "bucketline", case.options.get("staleness", 0)
-    is_tuned = is_ours and case.options.get("plan") not in ("wfbp", "single")
     gc.collect()
     # A pipeline takes two more steps to fill, and to reach its pace.
-    for _ in range((_HOOK_WARMUP if is_tuned else _DDP_WARMUP) + 2 * staleness):
+    for _ in range((_HOOK_WARMUP if is_ours else _DDP_WARMUP) + 2 * staleness):
         replay.step(ddp)
     seconds = [replay.step(ddp) for _ in range(case.steps)]
     is_exact = case.wrapper != "ddp-fp16" and case.options.get("compression") is None
@@ -79,7 +78,7 @@ def _time_steps(case: Case) -> list[float]:
         model.check(dist.get_world_size(), staleness, tolerance=1e-5 if is_exact else 0.1)
     if is_ours:
         state = bucketline.state_of(ddp)
-        if case.keep is not None and is_tuned and dist.get_rank() == 0:
+        if case.keep is not None and dist.get_rank() == 0:
             state.save_profile(f"{case.keep}.profile.json")
             state.save_timeline(f"{case.keep}.timeline.json")
         state.close()
