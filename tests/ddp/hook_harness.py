@@ -4,6 +4,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,6 +14,14 @@ import bucketline
 
 ONE_BUCKET_EACH = 1e-6
 WAYS = ("wrap", "attach", "bare")
+
+on_2_and_3_ranks = pytest.mark.parametrize("ranks", [2, 3])
+
+
+def each_way_and_plan():
+    for way in WAYS:
+        for plan in ("wfbp", "single"):
+            yield {"way": way, "plan": plan}
 
 
 class Mlp(nn.Module):

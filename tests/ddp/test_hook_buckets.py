@@ -7,32 +7,26 @@ import inspect
 import pytest
 import torch
 from hook_harness import (
-    WAYS,
     Mlp,
     assert_close,
     assert_same_on_all_ranks,
     batch,
+    each_way_and_plan,
     hooked,
     like_stock,
     loss_of,
+    on_2_and_3_ranks,
     seeded,
     train,
     watching_all_reduces,
 )
+from hook_models import ChannelsLast, Interleaved, Sparse, loss_with_unused
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
 from ranks import run_ranks
-
-on_2_and_3_ranks = pytest.mark.parametrize("ranks", [2, 3])
-
-
-def each_way_and_plan():
-    for way in WAYS:
-        for plan in ("wfbp", "single"):
-            yield {"way": way, "plan": plan}
 
 
 def _plain():
@@ -63,21 +57,6 @@ def test_wrap_keeps_small_parameters_with_their_neighbours():
     ]
 
 
-class Interleaved(nn.Module):
-    """float32 and float64 in turn, and a complex parameter."""
-
-    def __init__(self):
-        super().__init__()
-        dtypes = (torch.float32, torch.float64) * 2
-        self.layers = nn.ModuleList(nn.Linear(8, 8, dtype=dtype) for dtype in dtypes)
-        self.phase = nn.Parameter(torch.randn(3, 8, dtype=torch.complex64))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x.to(layer.weight.dtype)).tanh()
-        return (x.float()[:3] * self.phase).abs()
-
-
 def _dtypes():
     for case in each_way_and_plan():
         calls = like_stock(Interleaved, **case)
@@ -88,27 +67,6 @@ def _dtypes():
 @on_2_and_3_ranks
 def test_interleaved_and_complex_dtypes(ranks):
     run_ranks(ranks, _dtypes)
-
-
-class ChannelsLast(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Conv2d(2, 4, 2), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, x):
-        return self.layers(x.view(5, 2, 2, 2).contiguous(memory_format=torch.channels_last))
-
-
-class Sparse(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.before = nn.Linear(8, 8)
-        self.table = nn.Embedding(20, 8, sparse=True)
-        self.after = nn.Linear(8, 4)
-
-    def forward(self, x):
-        return self.after(self.before(x) * self.table((x[:, 0].abs() * 7).long() % 20))
 
 
 class OnlySparse(nn.Embedding):
@@ -158,12 +116,6 @@ def _shared_with_sparse():
 
 def test_a_sparse_gradient_that_shares_its_values_spoils_no_other():
     run_ranks(2, _shared_with_sparse)
-
-
-def loss_with_unused(model, step, rank=None):
-    """The middle layer is used by all ranks, then by one, then by none."""
-    rank = torch.distributed.get_rank() if rank is None else rank
-    return loss_of(model, step, rank, skip=(False, rank > 0, True)[step % 3])
 
 
 def _unused():

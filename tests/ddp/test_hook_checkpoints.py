@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hook_harness import Mlp, assert_identical, hooked, seeded, sgd, train, weights
-from test_hook_buckets import ChannelsLast, Interleaved, loss_with_unused
+from hook_models import ChannelsLast, Interleaved, loss_with_unused
 from test_hook_staleness import train_scaled
 
 import bucketline

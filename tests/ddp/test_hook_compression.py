@@ -16,7 +16,7 @@ from hook_harness import (
     train,
     watching_all_reduces,
 )
-from test_hook_buckets import Interleaved
+from hook_models import Interleaved
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

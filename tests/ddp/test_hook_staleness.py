@@ -18,12 +18,13 @@ from hook_harness import (
     gradients,
     hooked,
     loss_of,
+    on_2_and_3_ranks,
     seeded,
     sgd,
     train,
     weights,
 )
-from test_hook_buckets import ChannelsLast, Interleaved, Sparse, loss_with_unused, on_2_and_3_ranks
+from hook_models import ChannelsLast, Interleaved, Sparse, loss_with_unused
 
 import bucketline
 from ranks import run_ranks

@@ -21,7 +21,7 @@ from hook_harness import (
     train,
     watching_all_reduces,
 )
-from test_hook_buckets import Interleaved
+from hook_models import Interleaved
 
 import bucketline
 from bucketline import planning

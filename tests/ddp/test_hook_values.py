@@ -11,16 +11,18 @@ from hook_harness import (
     Mlp,
     assert_close,
     assert_identical,
+    each_way_and_plan,
     gradients,
     hooked,
     like_stock,
     loss_of,
+    on_2_and_3_ranks,
     seeded,
     sgd,
     train,
     weights,
 )
-from test_hook_buckets import Sparse, each_way_and_plan, on_2_and_3_ranks
+from hook_models import Sparse
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_wrapper
 from torch.nn.parallel import DistributedDataParallel
