@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -9,6 +10,7 @@ from multiprocessing.queues import SimpleQueue
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
@@ -22,12 +24,6 @@ def _transformer() -> torch.nn.Module:
     return torch.nn.TransformerEncoder(layer, 4)
 
 
-def _send_nothing(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    future.set_result(bucket.buffer())
-    return future
-
-
 def _rank(rank: int, store: str, steps: int, results: "SimpleQueue[object]") -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -37,13 +33,15 @@ def _rank(rank: int, store: str, steps: int, results: "SimpleQueue[object]") -> 
         "Stock DDP": DistributedDataParallel(_transformer()),
         "`bucketline.wrap`": bucketline.wrap(_transformer()),
     }
-    next(iter(models.values())).register_comm_hook(None, _send_nothing)
+    next(iter(models.values())).register_comm_hook(None, noop_hook)
     optimizers = {name: torch.optim.SGD(model.parameters(), 1e-4) for name, model in models.items()}
     batch = torch.randn(2, 16, 512)
     seconds = torch.zeros(_WARM_UP_STEPS + steps, len(models), dtype=torch.float64)
     with bucketline.Communicator() as comm:
-        for step_seconds in seconds:
-            for index, (name, model) in enumerate(models.items()):
+        for turn, step_seconds in enumerate(seconds):
+            # In changing order: each finds the allocator and the caches as the last left them.
+            order = random.Random(turn).sample(list(enumerate(models.items())), len(models))
+            for index, (name, model) in order:
                 comm.barrier()
                 start = time.perf_counter()
                 optimizers[name].zero_grad()
@@ -52,13 +50,17 @@ def _rank(rank: int, store: str, steps: int, results: "SimpleQueue[object]") -> 
                 step_seconds[index] = time.perf_counter() - start
         comm.all_reduce(seconds, op="max")
     if rank == 0:
+        report = bucketline.state_of(models["`bucketline.wrap`"]).report()
+        print(
+            f"\nThe plan has {len(report.groups)} groups; rank 0 waits {report.exposed_ms:.1f} ms."
+        )
         results.put(dict(zip(models, seconds[_WARM_UP_STEPS:].T.tolist(), strict=True)))
 
 
 def training(targets: Targets, rounds: int) -> None:
     results = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (f"{folder}/store", 4 * rounds, results), nprocs=2)
+        torch.multiprocessing.spawn(_rank, (f"{folder}/store", 8 * rounds, results), nprocs=2)
     steps = results.get()
     silent = next(iter(steps.values()))
     # Each step is set against the silent one of the same turn.

@@ -85,7 +85,9 @@ void bind_communicator(py::module_& module) {
            [](HostCommunicator& self, const Request& request, py::handle output, py::handle shards,
               py::handle residual) { self.run(request, {output, shards, residual}); })
       .def("close", &HostCommunicator::close)
-      .def("is_busy", &HostCommunicator::is_busy)
+      .def("is_busy", [](HostCommunicator& self) { return self.native().is_busy(); })
+      .def("shorten_timeout",
+           [](HostCommunicator& self, double seconds) { self.native().shorten_timeout(seconds); })
       .def("abort",
            [](HostCommunicator& self, const std::string& reason) { self.native().abort(reason); })
       .def("choose", [](HostCommunicator& self,

@@ -4,6 +4,7 @@
 #include <string>
 #include <tuple>
 
+#include "bindings/gil.h"
 #include "bindings/tensors.h"
 
 namespace py = pybind11;
@@ -24,9 +25,9 @@ std::array<py::object, 3> hold(const Arguments& tensors) {
 HostCommunicator::HostCommunicator(Endpoint& endpoint, const Roster& roster, bool crowded,
                                    Patience patience, const py::function& during_set_up)
     : in_flight_(roster.lanes) {
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   native_ = std::make_unique<Communicator>(endpoint, roster, crowded, patience, [&] {
-    const py::gil_scoped_acquire locked;
+    const WithGil locked;
     check_signals();
     during_set_up();
   });
@@ -45,7 +46,7 @@ int HostCommunicator::run(const Request& request, const Arguments& tensors) {
   const auto held = hold(tensors);
   const int device = read_tensors(held[0], held[1], held[2], operation.call);
   if (device == kHostDevice) {
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     native_->run(operation, check_);
   }
   spare_spans_ = std::move(operation.call.output);
@@ -67,7 +68,7 @@ int HostCommunicator::submit(const std::shared_ptr<Operation>& operation,
 
 void HostCommunicator::wait(const Operation& operation) {
   if (operation.state != Operation::State::kDone) {
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     native_->wait(operation, check_);
   }
   let_go_of_finished();
@@ -75,15 +76,10 @@ void HostCommunicator::wait(const Operation& operation) {
 
 void HostCommunicator::close() {
   {
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     native_->close(check_);
   }
   let_go_of_finished();
-}
-
-bool HostCommunicator::is_busy() {
-  let_go_of_finished();
-  return in_flight_count_ != 0;
 }
 
 void HostCommunicator::let_go_of_finished() {
@@ -100,7 +96,7 @@ void HostCommunicator::let_go_of_finished() {
 
 void HostCommunicator::check_while_waiting() {
   const std::optional<std::string> warning = native_->take_warning();
-  const py::gil_scoped_acquire locked;
+  const WithGil locked;
   if (warning) {
     py::module_::import("logging").attr("getLogger")("bucketline").attr("warning")("%s", *warning);
   }

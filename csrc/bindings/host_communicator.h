@@ -32,7 +32,6 @@ class HostCommunicator {
 
   void wait(const Operation& operation);
   void close();
-  bool is_busy();
 
  private:
   struct InFlight {

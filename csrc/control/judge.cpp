@@ -125,8 +125,11 @@ std::optional<Failure> Judge::find_mismatch(size_t lane) {
       (calls.size() < peers_.size() && time_ - *watch.mismatched_at < kAnswerWithin)) {
     return std::nullopt;
   }
-  return explain_mismatch(calls, static_cast<int>(lane % (watches_.size() / 2)),
-                          watch.view.finished());
+  Failure failure = explain_mismatch(calls, static_cast<int>(lane % (watches_.size() / 2)),
+                                     watch.view.finished());
+  const auto late = peers_where([&](const Peer& peer) { return !in_this_call(peer); });
+  if (!late.empty()) failure.message += text("; ", list_ranks(late), " had not made the call yet");
+  return failure;
 }
 
 Judge::Blame Judge::blame_for_stall(size_t lane) const {

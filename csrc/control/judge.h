@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -40,6 +41,8 @@ class Judge {
   void lose(int peer);
   // Something went wrong with `peer`, or with this rank; the cause may lie elsewhere.
   void suspect(int peer, const std::string& symptom);
+
+  void shorten_timeout(double seconds) { patience_.timeout = std::min(patience_.timeout, seconds); }
 
   Ruling rule(double elapsed, std::span<const LaneStatus> lanes);
 

@@ -1,6 +1,5 @@
 #include "control/messages.h"
 
-#include <cstring>
 #include <string_view>
 #include <utility>
 
@@ -22,9 +21,9 @@ void put(std::string& bytes, const Value& value) {
 
 template <typename Value>
 Value take(std::string_view& bytes) {
-  Value value;
+  Value value{};
   require(bytes.size() >= sizeof value);
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;
 }

@@ -125,6 +125,7 @@ void Monitor::receive_from(int peer) {
 void Monitor::consult_judge(double elapsed) {
   std::unique_lock lock(mutex_);
   if (suspicion_) judge_.suspect(suspicion_->first, suspicion_->second);
+  judge_.shorten_timeout(longest_timeout_);
   Judge::Ruling ruling = judge_.rule(elapsed, lanes_);
   if (ruling.warning) {
     warning_ = std::move(ruling.warning);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <limits>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -32,6 +33,7 @@ class Monitor {
   void fail(const Failure& failure);
   // `symptom` continues a sentence that starts with the rank.
   void suspect(int rank, const std::string& symptom);
+  void shorten_timeout(double seconds) { longest_timeout_ = seconds; }
   // A warning that nobody takes within a moment goes to the standard error stream.
   std::optional<std::string> take_warning();
 
@@ -70,6 +72,7 @@ class Monitor {
   std::optional<std::string> warning_;
   double warned_at_ = 0;
 
+  std::atomic<double> longest_timeout_{std::numeric_limits<double>::infinity()};
   std::atomic<bool> failed_{false};
   std::atomic<bool> closing_{false};
   std::thread thread_;

@@ -31,6 +31,8 @@ class Communicator final : public Supervisor {
   // Fails the communicator on all ranks. `reason` continues a sentence that starts with this rank.
   void abort(const std::string& reason);
 
+  bool is_busy() const { return engine_.is_busy(); }
+  void shorten_timeout(double seconds) { monitor_.shorten_timeout(seconds); }
   std::optional<std::string> take_warning() { return monitor_.take_warning(); }
   Algorithm choose_all_reduce(size_t bytes) const;
   // A forked child has the object, but none of its threads, sockets or shared memory.

@@ -30,6 +30,8 @@ class Engine {
   void run(Operation& operation, const WaitCheck& check);
   void wait(const Operation& operation, const WaitCheck& check);
 
+  bool is_busy() const { return pending_ != 0; }
+
   // Refuses further operations, and waits until each pending one has finished or failed.
   void drain(const WaitCheck& check);
   // Fails what is pending, ends the thread and frees the channels. Not for two threads at once.

@@ -54,9 +54,16 @@ std::byte* ShmChannel::address_of(uint8_t slot_number) const {
   return slots_ + slot_number * slot_bytes_;
 }
 
+// The end of a lack counts as movement even if the step still cannot run. It then waits for
+// something else, for which the engine must arm before it sleeps.
+void ShmChannel::note_lack(bool& lacked, bool lacks) {
+  moved_ |= lacked && !lacks;
+  lacked = lacks;
+}
+
 const std::byte* ShmChannel::peek(uint64_t tag, size_t bytes, std::byte* /*destination*/) {
   const Envelope& envelope = peers_->envelopes[received_ % kSlots];
-  lacks_data_ = envelope.number.load(std::memory_order_acquire) != received_ + 1;
+  note_lack(lacks_data_, envelope.number.load(std::memory_order_acquire) != received_ + 1);
   if (lacks_data_) return nullptr;
   if (envelope.tag != tag || envelope.bytes != bytes) refuse_message();
   held_ = envelope.slot;
@@ -78,7 +85,7 @@ bool ShmChannel::has_room() {
       outgoing_[place] = peers_->released_slots[place].load(std::memory_order_relaxed);
     }
   }
-  lacks_room_ = sent_ - returned_ == kSlots;
+  note_lack(lacks_room_, sent_ - returned_ == kSlots);
   return !lacks_room_;
 }
 

@@ -34,6 +34,7 @@ class ShmChannel final : public Channel {
   struct Side;
 
   std::byte* address_of(uint8_t slot_number) const;
+  void note_lack(bool& lacked, bool lacks);
 
   std::shared_ptr<Mapping> memory_;
   std::shared_ptr<Doorbell> peers_doorbell_;

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
+_UNATTENDED_TIMEOUT = 20.0
 _TORCH_OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
 
@@ -46,6 +47,8 @@ class _Paths:
         host, gpu, self.host, self.gpu = self.host, self.gpu, None, None
         if host is None:
             return
+        if isinstance(cause, SystemExit) and not cause.code:
+            cause = None
         # After an exception the other ranks may never match what is pending.
         if cause is not None and host.is_busy():
             host.abort(f"left after {type(cause).__name__}: {cause}")
@@ -56,6 +59,9 @@ class _Paths:
             host.close()
 
     def close_unattended(self) -> None:
+        # An exception that ended in sys.exit(), as under mp.spawn, cannot be seen from here.
+        if self.host is not None:
+            self.host.shorten_timeout(_UNATTENDED_TIMEOUT)
         self.close(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from fault_cases import CULPRIT, RANKS, everywhere, expect_failure, stepper
 
-from bucketline import CollectiveTimeout, Communicator, Error, PeerError, rendezvous
+from bucketline import CollectiveTimeout, Communicator, Error, PeerError, communicator, rendezvous
 from ranks import run_ranks
 
 
@@ -154,3 +154,49 @@ def _raises_with_work_pending():
 
 def test_an_exception_does_not_wait_for_what_is_pending():
     run_ranks(2, _raises_with_work_pending)
+
+
+def _raises_while_a_thread_waits():
+    if dist.get_rank() == 1:
+        with pytest.raises(ZeroDivisionError), Communicator() as comm:
+            waiter = threading.Thread(
+                target=expect_failure, args=(comm.barrier, Error, "oops", [1])
+            )
+            waiter.start()
+            while not comm._host().is_busy():
+                time.sleep(0.01)
+            raise ZeroDivisionError("oops")
+        waiter.join()
+    else:
+        with Communicator() as comm:
+            expect_failure(lambda: comm.barrier(lane=1), PeerError, "oops", [1])
+
+
+def test_an_exception_does_not_wait_for_another_threads_call():
+    run_ranks(2, _raises_while_a_thread_waits)
+
+
+def _exits_normally_with_work_pending():
+    tensor = torch.ones(1)
+    with pytest.raises(SystemExit), Communicator() as comm:
+        time.sleep(0.3 * comm.rank)
+        comm.all_reduce(tensor, async_op=True)
+        raise SystemExit(0)
+    assert tensor.item() == 2
+
+
+def test_a_normal_exit_waits_for_what_is_pending():
+    run_ranks(2, _exits_normally_with_work_pending)
+
+
+def _drops_an_unmatched_call():
+    communicator._UNATTENDED_TIMEOUT = 1.0
+    comm = Communicator()
+    if comm.rank == 0:
+        comm.barrier(async_op=True)
+        del comm
+    dist.barrier()
+
+
+def test_an_unattended_close_does_not_wait_out_the_timeout():
+    run_ranks(2, _drops_an_unmatched_call, timeout=60)

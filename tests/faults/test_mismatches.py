@@ -101,6 +101,11 @@ def _one_never_arrives(absent):
         words = f"rank {absent} did not arrive at set-up"
         expect_failure(lambda: Communicator(timeout=1.5), CollectiveTimeout, words, [absent])
     dist.barrier()
+    if dist.get_rank() == absent == CULPRIT:
+        expect_failure(
+            lambda: Communicator(timeout=0.3), CollectiveTimeout, "rank 3 did not arrive"
+        )
+    dist.barrier()
     with Communicator() as comm:
         comm.barrier()
 

@@ -5,6 +5,9 @@ import gc
 import itertools
 import os
 import resource
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -172,3 +175,27 @@ def _exits_without_closing():
 
 def test_exit_without_close_is_clean():
     run_ranks(3, _exits_without_closing)
+
+
+def _leaves_a_daemon_in_collectives():
+    comm = Communicator()
+
+    def call_forever():
+        while True:
+            with contextlib.suppress(Error):
+                comm.barrier()
+
+    threading.Thread(target=call_forever, daemon=True).start()
+    time.sleep(0.1)
+
+
+def test_exit_is_clean_while_a_daemon_thread_calls():
+    script = "import test_resources as t, torch.distributed as d\n"
+    script += "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)\n"
+    script += "t._leaves_a_daemon_in_collectives()"
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=120)

@@ -86,7 +86,8 @@ void a_mismatch_is_named_within_a_second() {
 
   Court without_one;
   without_one.sit(1, [&](int rank) { return rank == 1 ? kAbsent : odd; });
-  without_one.expect(FailureKind::kMismatch, {0}, "rank 0 has count=8; ranks 2, 3, 4 have");
+  without_one.expect(FailureKind::kMismatch, {0},
+                     "rank 0 has count=8; ranks 2, 3, 4 have count=0; rank 1 had not");
 }
 
 void a_stall_warns_after_a_minute_and_fails_at_the_timeout() {

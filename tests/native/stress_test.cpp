@@ -189,6 +189,12 @@ void slots_pass_safely_between_two_ends() {
   const auto memory = std::make_shared<Mapping>(ShmChannel::shared_bytes(kSlotBytes));
   ShmChannel asker(1, true, memory, 0, kSlotBytes, std::make_shared<Doorbell>());
   ShmChannel answerer(0, false, memory, 0, kSlotBytes, std::make_shared<Doorbell>());
+  // An arrival after a miss must show as movement, or the engine could sleep unarmed.
+  check(answerer.peek(7, 0, nullptr) == nullptr && !answerer.take_movement() && asker.has_room());
+  asker.send(7, nullptr, 0, false);
+  check(answerer.peek(7, 0, nullptr) != nullptr && answerer.take_movement());
+  answerer.release();
+
   const auto length = [](uint64_t number) { return 1 + number * 37 % kSlotBytes; };
   const std::jthread answering([&] {
     for (uint64_t number = 0; number < kMessages; std::this_thread::yield()) {

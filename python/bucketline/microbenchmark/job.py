@@ -24,7 +24,7 @@ def group_over(store: dist.Store, name: str, rank: int, size: int) -> dist.Proce
 
 def join_job(main: RankMain) -> int:
     store, rank, size = next(dist.rendezvous("env://"))
-    return main(group_over(store, "cli", rank, size))
+    return _run(main, group_over(store, "cli", rank, size))
 
 
 def start_local_job(main: RankMain, ranks: int) -> int:
@@ -48,7 +48,7 @@ def start_local_job(main: RankMain, ranks: int) -> int:
 
 def _first_failure(processes: list[multiprocessing.context.ForkProcess]) -> int:
     running = {process.sentinel: process for process in processes}
-    # Rank 0 does the printing, so the others' failures leave it time to finish.
+    # A failure leaves the rank that prints some time to finish.
     status, patience = 0, None
     while running and (ended := multiprocessing.connection.wait(list(running), patience)):
         for sentinel in ended:
@@ -65,10 +65,15 @@ def _local_rank(main: RankMain, path: str, rank: int, size: int) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(1)
+    sys.exit(_run(main, group_over(dist.FileStore(path, -1), "cli", rank, size)))
+
+
+def _run(main: RankMain, group: dist.ProcessGroup) -> int:
     try:
-        status = main(group_over(dist.FileStore(path, -1), "cli", rank, size))
-    except (Error, TypeError, ValueError) as error:
-        if rank == 0:
-            print(f"bucketline: {error}", file=sys.stderr)
-        status = 1 if isinstance(error, Error) else 2
-    sys.exit(status)
+        return main(group)
+    except (RuntimeError, TypeError, ValueError) as error:
+        # The ranks fail alike, so the first that is not at fault speaks for all.
+        at_fault = error.ranks if isinstance(error, Error) else ()
+        if group.rank() == min(set(range(group.size())) - set(at_fault), default=0):
+            print(f"bucketline: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1 if isinstance(error, RuntimeError) else 2

@@ -64,7 +64,7 @@ def _choose_device(kind: str) -> torch.device:
 
 def _cases(sweep: Sweep, comm: Communicator) -> Iterator[Case]:
     multiple = comm.world_size if sweep.collective in ("reduce_scatter", "all_gather") else 1
-    is_sweeping = len(sweep.dtypes) * len(sweep.ops) > 1
+    is_sweeping = len(sweep.dtypes) > 1 or (len(sweep.ops) > 1 and sweep.compression is None)
     for name, op, size in itertools.product(sweep.dtypes, sweep.ops, sweep.sizes):
         dtype = getattr(torch, name)
         needs_floats = op == "avg" or sweep.compression is not None

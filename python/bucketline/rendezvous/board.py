@@ -36,6 +36,7 @@ class Board:
         self._name: str | None = None
         self._round = 0
         self._has_lingered = False
+        self._missed_a_meeting = False
 
     def exchange(self, value: Any) -> list[Any]:
         """Returns every rank's value. Values are JSON, so that nothing is ever unpickled."""
@@ -67,9 +68,10 @@ class Board:
         try:
             yield
         except dist.DistError as error:
-            raise PeerError(
-                f"the store, which rank 0 usually hosts, failed: {error}", [0]
-            ) from error
+            # The store's host is rank 0 of the whole job, or the launcher.
+            is_whole_job = dist.is_initialized() and dist.get_world_size() == self._world_size
+            message = f"the store, which the job's rank 0 usually hosts, failed: {error}"
+            raise PeerError(message, [0] if is_whole_job else []) from error
         except BaseException as error:
             # The store itself may be what failed.
             with contextlib.suppress(RuntimeError):
@@ -124,8 +126,10 @@ class Board:
         if name == self._name or self._has_failed():
             return
         # A meeting that has failed, or that this rank has been to before, is an old one.
-        old_signs = [f"bucketline/{name}/failure", f"bucketline/{name}/1/{self._rank}"]
-        if not any(self._store.check([key]) for key in old_signs):
+        if self._store.check([f"bucketline/{name}/1/{self._rank}"]):
+            return
+        self._missed_a_meeting = self._store.check([f"bucketline/{name}/failure"])
+        if not self._missed_a_meeting:
             self._name = name
             self._store.set(self._entry_key(self._rank), entry)
 
@@ -149,5 +153,7 @@ class Board:
             pause = min(1.5 * pause, 0.05)
 
     def _absent_ranks(self) -> list[int]:
+        if self._missed_a_meeting:
+            return [self._rank]  # the others gave up on this rank, and have not tried again
         ranks = range(self._world_size) if self._name is not None else ()
         return [rank for rank in ranks if not self._store.check([self._entry_key(rank)])] or [0]
