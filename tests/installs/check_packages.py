@@ -18,6 +18,12 @@ from scikit_build_core.build import build_sdist
 ROOT = Path(__file__).resolve().parents[2]
 # Without the development tools, which a user does not have.
 PATH = [folder for folder in os.get_exec_path() if not folder.startswith(sys.prefix)]
+TOOLKITS = ["/usr/local/cuda", *filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))]
+NVCC_FOLDERS = [
+    folder
+    for folder in [*PATH, *(f"{each}/bin" for each in TOOLKITS)]
+    if Path(folder, "nvcc").exists()
+]
 
 
 class Environment:
@@ -28,11 +34,10 @@ class Environment:
 
     def run(self, *command, nvcc=False):
         print("+", *command, flush=True)
-        path = [folder for folder in PATH if nvcc or not Path(folder, "nvcc").exists()]
-        variables = {
-            name: value for name, value in os.environ.items() if nvcc or "CUDA" not in name
-        }
-        variables["PATH"] = os.pathsep.join([str(self.folder / "venv" / "bin"), *path])
+        variables = {**os.environ, "PATH": os.pathsep.join([f"{self.folder}/venv/bin", *PATH])}
+        if not nvcc:
+            variables.pop("CUDACXX", None)
+            variables["CMAKE_ARGS"] = f"-DCMAKE_IGNORE_PATH={';'.join(NVCC_FOLDERS)}"
         done = subprocess.run(
             command, cwd=self.folder, env=variables, stdout=subprocess.PIPE, text=True
         )
@@ -75,7 +80,7 @@ def use(environment, *, nvcc):
 
 def check_installs(folder):
     environment = Environment(folder, "-c", ROOT / "constraints.txt", "torch", "numpy")
-    has_nvcc = shutil.which("nvcc") is not None
+    has_nvcc = bool(NVCC_FOLDERS)
     for nvcc in [False, True] if has_nvcc else [False]:
         for source in (environment.wheel_from_sdist(nvcc=nvcc), f"git+file://{ROOT}"):
             environment.install(source, nvcc=nvcc)
