@@ -47,6 +47,7 @@ def _progress_without_the_gil():
         tensor = torch.ones(1_000_000)
         if comm.rank == 1:
             dist.barrier()
+            time.sleep(0.15)  # until rank 0 is surely holding the GIL
             comm.all_reduce(tensor)
             dist.barrier()
             return

@@ -95,6 +95,7 @@ def _dead_pass():
     ddp = hooked(Mlp(), plan="wfbp")
     train(ddp, 2)
     die_midway(ddp, ddp.module.first if dist.get_rank() else ddp.module.middle)
+    dist.barrier()  # or the mismatch could reach a rank before its own pass has died
     ddp.reducer._reset_state()
     with pytest.raises(bucketline.MismatchError):
         train(ddp)
