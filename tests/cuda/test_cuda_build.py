@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+
 from cuda_build import BUILD, ROOT, built, needs_nvcc
 
 NCCL = ROOT / "build" / "nccl"

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from cuda_build import PROGRAMS, built, needs_nvcc
 
 pytestmark = needs_nvcc
