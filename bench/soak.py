@@ -46,6 +46,7 @@ class Outcome:
     fault: str
     problems: list[str]
     delays: list[float]  # from the fault to each rank's exception
+    interrupted_after: float = 0.0
 
 
 def _run_collectives(comm: bucketline.Communicator, seed: int, ready: Callable[[], None]) -> None:
@@ -116,7 +117,7 @@ def _inject(kinds: Sequence[str], seed: int) -> Outcome:
             os.kill(cast(int, processes[victim].pid), cause)
             struck = time.monotonic()
 
-            problems, delays = [], []
+            problems, delays, interrupted_after = [], [], 0.0
             for rank in set(range(size)) - absent:
                 processes[rank].join(max(0, struck + _HANG_SECONDS - time.monotonic()))
                 if processes[rank].exitcode != 0:
@@ -125,12 +126,13 @@ def _inject(kinds: Sequence[str], seed: int) -> Outcome:
                 kind, blamed, raised_at, message = pipes[rank].recv()
                 delays.append(raised_at - struck)
                 if kind == "KeyboardInterrupt" and rank == victim:
+                    interrupted_after = delays.pop()
                     continue
                 if kind == "ArithmeticError":
                     problems.append(f"seed {seed}: wrong result on rank {rank}")
                 elif (kind, blamed) != (expected, (victim,)):
                     problems.append(f"seed {seed}: wrong blame, not on {victim}: {kind}: {message}")
-            return Outcome(fault, problems, delays)
+            return Outcome(fault, problems, delays, interrupted_after)
         finally:
             for process in processes:
                 process.kill()
@@ -175,6 +177,8 @@ def main() -> int:
             f"{max(delays):.2f} s",
         ]
         print("|", " | ".join(map(str, cells)), "|")
+    if slowest := max(outcome.interrupted_after for outcome in outcomes):
+        print(f"\nKeyboardInterrupt came after {slowest:.2f} s at most.")
     return 1 if any(outcome.problems for outcome in outcomes) else 0
 
 
