@@ -40,7 +40,7 @@ Link host_link(const Topology& topology, int lanes) {
   return {.latency = topology.crowded ? 4e-6 : 0.3e-6,
           .per_message = 0.1e-6,
           .per_byte = 0.1e-9,
-          .crossing = topology.crowded && topology.size() > 2 ? 1.25 : 1,
+          .crossing = topology.crowded && topology.size() > 2 ? 1.03 : 1,
           .smallest_block = kSmallestBlock,
           .largest_block = fit_slot(64 * kKiB, topology, lanes),
           .per_byte_summed = 0.2e-9};
