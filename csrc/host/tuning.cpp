@@ -36,11 +36,10 @@ Link host_link(const Topology& topology, int lanes) {
             .largest_block = fit_slot(256 * kKiB, topology, lanes),
             .per_byte_summed = 0.1e-9};
   }
-  // Ranks that share a core share its cache, which holds a ring's few channels but not all pairs'.
   return {.latency = topology.crowded ? 4e-6 : 0.3e-6,
           .per_message = 0.1e-6,
           .per_byte = 0.1e-9,
-          .crossing = topology.crowded && topology.size() > 2 ? 1.03 : 1,
+          .crossing = 1,
           .smallest_block = kSmallestBlock,
           .largest_block = fit_slot(64 * kKiB, topology, lanes),
           .per_byte_summed = 0.2e-9};
