@@ -5,7 +5,6 @@
 #include <initializer_list>
 #include <iostream>
 #include <random>
-#include <source_location>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -14,9 +13,10 @@
 
 namespace bucketline::testing {
 
+// Builtins, since the clang that runs the fuzz target may lack std::source_location.
 inline void check(bool condition, const std::string& detail = {},
-                  std::source_location where = std::source_location::current()) {
-  if (!condition) throw std::logic_error(text(where.file_name(), ":", where.line(), ": ", detail));
+                  const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  if (!condition) throw std::logic_error(text(file, ":", line, ": ", detail));
 }
 
 // Tests must repeat, so their randomness is seeded.
