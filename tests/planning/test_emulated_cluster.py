@@ -10,19 +10,11 @@ from pathlib import Path
 import pytest
 
 from bench.cluster import PAYLOAD_SHARE, Cluster
+from namespaces import needs_namespaces
 
 ROOT = Path(__file__).parents[2]
 PROBE = [sys.executable, str(Path(__file__).with_name("link_probe.py"))]
 IMPORT_BENCH = {"PYTHONPATH": str(ROOT)}
-
-
-def can_make_namespaces():
-    if not all(shutil.which(tool) for tool in ("ip", "tc", "unshare", "nsenter", "setpriv")):
-        return False
-    return subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
-
-
-needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs root and iproute2")
 
 
 def probe(cluster, *arguments):
