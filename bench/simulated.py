@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 
 from bench.tables import Row, print_table
-from bucketline.planning import Bucket, Interference, Parameter, Workload, make_plan
-from bucketline.planning.comparison import compare
-from bucketline.planning.hosts import Hosts
-from bucketline.planning.links import LINKS, linear_network, link_network
-from bucketline.planning.trace_file import load_trace
+from bucketline._planning import Bucket, Interference, Parameter, Workload, make_plan
+from bucketline._planning.comparison import compare
+from bucketline._planning.hosts import Hosts
+from bucketline._planning.links import LINKS, linear_network, link_network
+from bucketline._planning.trace_file import load_trace
 
 # MG-WFBP's all-reduce on 16 K80s with 10GbE.
 _PAPER_RANKS, _PAPER_STARTUP, _PAPER_PER_BYTE = 16, 972e-6, 1.97e-9

@@ -27,8 +27,8 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from bucketline.microbenchmark.job import group_over
-from bucketline.options import HOST_ALGORITHMS
+from bucketline._microbenchmark.job import group_over
+from bucketline._options import HOST_ALGORITHMS
 
 _TIMEOUT = 1.5
 _HANG_SECONDS = 30.0

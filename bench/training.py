@@ -18,7 +18,7 @@ from bench.cluster import Cluster
 from bench.replay_job import Case, measure
 from bench.scenarios import RANKS, Scenario, fit
 from bench.tables import Row, print_table
-from bucketline.planning import PLAN_NAMES
+from bucketline._planning import PLAN_NAMES
 
 _TRACES = Path(__file__).with_name("traces")
 _BUCKET_CAPS_MB = (0.25, 1, 5, 25)

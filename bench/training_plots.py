@@ -11,8 +11,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bucketline.planning import PLAN_NAMES
-from bucketline.planning.plots import PLAN_STYLES
+from bucketline._planning import PLAN_NAMES
+from bucketline._planning.plots import PLAN_STYLES
 
 Rows = list[dict[str, Any]]
 _OURS, _STOCK = PLAN_STYLES["auto"][0], PLAN_STYLES["ddp"][0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bench.scoreboard.report import KIB, MIB, Targets, micros, print_table, size_label
 from bench.scoreboard.serving import Case
 from bench.scoreboard.teams import MPIS, Team, local_team, mpi_team, race, run_off
-from bucketline.options import HOST_ALGORITHMS
+from bucketline._options import HOST_ALGORITHMS
 
 SIZES = [8, 64, 512, *(4 * KIB * 4**power for power in range(9))]
 _FEWER_SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB]

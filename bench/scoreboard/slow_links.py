@@ -5,7 +5,7 @@ from pathlib import Path
 from bench.cluster import PAYLOAD_SHARE
 from bench.scoreboard.report import MIB, Targets, print_table
 from bench.scoreboard.teams import cluster_team, race, run_off
-from bucketline.options import HOST_ALGORITHMS
+from bucketline._options import HOST_ALGORITHMS
 
 _GBIT = 0.5
 _BYTES = 16 * MIB

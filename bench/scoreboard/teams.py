@@ -17,7 +17,7 @@ from typing import IO
 from bench.cluster import Cluster
 from bench.processes import child
 from bench.scoreboard.serving import Case
-from bucketline.options import HOST_ALGORITHMS
+from bucketline._options import HOST_ALGORITHMS
 
 MPIS = {"Open MPI": "openmpi", "MPICH": "mpich", "Intel MPI": "impi-rt"}
 

@@ -17,7 +17,7 @@ namespace {
 void raise(const Failure& failure) {
   constexpr std::array kClasses = {"Error", "PeerError", "MismatchError", "CollectiveTimeout"};
   const py::object type =
-      py::module_::import("bucketline.errors").attr(kClasses[static_cast<size_t>(failure.kind)]);
+      py::module_::import("bucketline").attr(kClasses[static_cast<size_t>(failure.kind)]);
   // The message may have come from another rank, cut off in the middle of a character.
   const py::object message = py::bytes(failure.message).attr("decode")("utf-8", "replace");
   py::set_error(type, type(message, failure.ranks));

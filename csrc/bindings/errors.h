@@ -6,7 +6,7 @@ namespace bucketline::bindings {
 
 void set_python_error(const std::exception& error);
 
-// Turns the exceptions of base/error.h into those of bucketline.errors, for the calling module.
+// Turns the exceptions of base/error.h into the package's, for the calling module.
 void translate_errors();
 
 }  // namespace bucketline::bindings

@@ -1,6 +1,6 @@
 import sys
 
-from bucketline.cli import main
+from bucketline._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from bucketline.cli import main
-from bucketline.microbenchmark.case import Buffers, Case
-from bucketline.microbenchmark.sweep import Sweep, measure
+from bucketline._cli import main
+from bucketline._microbenchmark.case import Buffers, Case
+from bucketline._microbenchmark.sweep import Sweep, measure
 from ranks import run_ranks
 
 TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

@@ -1,4 +1,4 @@
-"""Runs Communicator, gpu.py and the real bindings on the stand-in, with threads as ranks.
+"""Runs Communicator, _gpu.py and the real bindings on the stand-in, with threads as ranks.
 
 CPU tensors pass for CUDA ones. The stand-in's memory is the host's, so only their routing and
 torch's current device, current stream and NVTX ranges have to be replaced.
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from bucketline.microbenchmark.job import group_over
+from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
 from ranks import run_ranks
 

@@ -119,10 +119,10 @@ def test_without_the_module_the_error_says_how_to_rebuild():
     code = """
 import sys
 sys.modules["bucketline._cuda"] = None
-from bucketline import Error, gpu
-assert gpu.describe() == {"cuda_built": False, "cuda_architectures": [], "nccl_version": None}
+from bucketline import Error, _gpu
+assert _gpu.describe() == {"cuda_built": False, "cuda_architectures": [], "nccl_version": None}
 try:
-    gpu.GpuPath(host=None, rank=0, hosts=(0,), lanes=1, timeout=1, device=0, exchange=None)
+    _gpu.GpuPath(host=None, rank=0, hosts=(0,), lanes=1, timeout=1, device=0, exchange=None)
 except Error as error:
     print(error)
 """

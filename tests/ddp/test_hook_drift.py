@@ -1,6 +1,6 @@
 """When a change in step times leads to a new plan."""
 
-from bucketline.ddp.drift import Cause, Drift
+from bucketline._ddp.drift import Cause, Drift
 
 # A window's step and wait.
 USUAL, SLOW_COMPUTE, SLOW_LINK, FAST = (0.1, 0.02), (0.2, 0.02), (0.2, 0.12), (0.05, 0.02)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bucketline.ddp import probe
+from bucketline._ddp import probe
 
 
 class SimulatedLink:

@@ -24,8 +24,8 @@ from hook_harness import (
 from hook_models import Interleaved
 
 import bucketline
-from bucketline import planning
-from bucketline.ddp import drift, tuner
+from bucketline import _planning
+from bucketline._ddp import drift, tuner
 from ranks import run_ranks
 
 
@@ -48,7 +48,7 @@ def report_of(ddp):
 
 
 def _every_plan():
-    for plan in planning.PLAN_NAMES:
+    for plan in _planning.PLAN_NAMES:
         ddp = hooked(seeded(Sleepy), ddp={"static_graph": True}, plan=plan)
         expected = train(torch.nn.parallel.DistributedDataParallel(seeded(Mlp)), 11)
         assert_close(train(ddp, 11), expected)
@@ -87,7 +87,7 @@ def _profile(folder):
 
 def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     report = run_ranks(2, _profile, tmp_path)[0]
-    profile = planning.load_profile(tmp_path / "profile.json")
+    profile = _planning.load_profile(tmp_path / "profile.json")
     workload = profile.workload
     # The pass under no_sync is part of the rest of the step, and the pause for evaluation is not.
     assert 0.013 < workload.rest < 0.35

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bucketline import planning
+from bucketline import _planning
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_lm.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -24,4 +24,4 @@ def test_both_ways_learn_the_same(tmp_path):
     # Guessing among 256 bytes gives 5.5.
     assert float(ours) < 4 and abs(float(ours) - float(stock)) < 0.01
     assert "step 30/30" in run.stdout and "\r" not in run.stdout
-    assert planning.load_profile(profile).workload.model == "LanguageModel"
+    assert _planning.load_profile(profile).workload.model == "LanguageModel"

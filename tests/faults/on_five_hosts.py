@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from bench.cluster import set_own_rate
 from bucketline import CollectiveTimeout, Communicator, Error
-from bucketline.microbenchmark.job import group_over
+from bucketline._microbenchmark.job import group_over
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 

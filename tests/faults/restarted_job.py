@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from bucketline.microbenchmark.job import group_over
+from bucketline._microbenchmark.job import group_over
 
 # The launcher's store outlives the first attempt, with all that was written to it.
 store, rank, size = next(dist.rendezvous("env://"))

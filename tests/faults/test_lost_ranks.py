@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from fault_cases import CULPRIT, RANKS, everywhere, expect_failure, stepper
 
-from bucketline import CollectiveTimeout, Communicator, Error, PeerError, communicator, rendezvous
+from bucketline import CollectiveTimeout, Communicator, Error, PeerError, _communicator, _rendezvous
 from ranks import run_ranks
 
 
@@ -53,7 +53,7 @@ def test_a_rank_leaves_early(transport, setting):
 
 
 def _stalls(transport, setting, is_stopped):
-    rendezvous.WARN_AFTER_SECONDS = 1.0
+    _rendezvous.WARN_AFTER_SECONDS = 1.0
     warnings = logging.handlers.BufferingHandler(100)
     logging.getLogger("bucketline").addHandler(warnings)
     step, owner = stepper(setting, transport=transport, timeout=2.5)
@@ -190,7 +190,7 @@ def test_a_normal_exit_waits_for_what_is_pending():
 
 
 def _drops_an_unmatched_call():
-    communicator._UNATTENDED_TIMEOUT = 1.0
+    _communicator._UNATTENDED_TIMEOUT = 1.0
     comm = Communicator()
     if comm.rank == 0:
         comm.barrier(async_op=True)

@@ -4,7 +4,7 @@ import itertools
 import random
 from pathlib import Path
 
-from bucketline.planning import (
+from bucketline._planning import (
     Bucket,
     Curve,
     Group,
@@ -14,8 +14,8 @@ from bucketline.planning import (
     Plan,
     Workload,
 )
-from bucketline.planning.hosts import Hosts
-from bucketline.planning.simulation import Simulation
+from bucketline._planning.hosts import Hosts
+from bucketline._planning.simulation import Simulation
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 MIB = 1 << 20

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from planning_cases import MIB, random_case
 
-from bucketline.planning import Curve, Network
-from bucketline.planning.costs import Costs
-from bucketline.planning.links import LINKS, Link, link_behind, link_network
+from bucketline._planning import Curve, Network
+from bucketline._planning.costs import Costs
+from bucketline._planning.links import LINKS, Link, link_behind, link_network
 
 approx = pytest.approx
 LINK = Link(rate=1e8, latency=1e-4)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from planning_cases import MIB, groups_of, line, linear, plan, random_case, step_of, workload
 
-from bucketline.planning import PLAN_NAMES, STOCK_DDP, Curve, Network, make_plan
+from bucketline._planning import PLAN_NAMES, STOCK_DDP, Curve, Network, make_plan
 
 MIXED = ("float32", "bfloat16")
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from planning_cases import SAMPLES, groups_of
 
-from bucketline.planning import (
+from bucketline._planning import (
     Bucket,
     Parameter,
     format_profile,

@@ -5,8 +5,8 @@ import sys
 import pytest
 from planning_cases import SAMPLES
 
-from bucketline.cli import main
-from bucketline.planning import load_profile, predict
+from bucketline._cli import main
+from bucketline._planning import load_profile, predict
 
 TRACE, PROFILE = str(SAMPLES / "layers.csv"), str(SAMPLES / "profile-v1.json")
 BYTES, COMPUTE_MS = 14_134_944, 66.5
@@ -138,7 +138,8 @@ def test_the_trace_is_never_overwritten(tmp_path, capsys):
 
 def test_it_needs_neither_torch_nor_matplotlib_until_it_plots():
     script = (
-        "import sys; sys.modules.update(torch=None, matplotlib=None); import bucketline.cli as cli;"
+        "import sys; sys.modules.update(torch=None, matplotlib=None);"
+        "import bucketline._cli as cli;"
         f"assert cli.main(['simulate', {TRACE!r}]) == 0;"
         f"assert cli.main(['simulate', {TRACE!r}, '--plot', 'unwritten.png']) == 2"
     )

@@ -4,7 +4,7 @@ import random
 import pytest
 from planning_cases import line, linear, plan, random_case, step_of, workload
 
-from bucketline.planning import (
+from bucketline._planning import (
     PLAN_NAMES,
     Network,
     encoded_bytes,
@@ -13,12 +13,12 @@ from bucketline.planning import (
     tasks,
     what_would_help,
 )
-from bucketline.planning.costs import Costs
-from bucketline.planning.hosts import Hosts, RankClass
-from bucketline.planning.jobs import Problem
-from bucketline.planning.simulation import Simulation
-from bucketline.planning.step_time import step_time
-from bucketline.planning.training_graph import TrainingGraph
+from bucketline._planning.costs import Costs
+from bucketline._planning.hosts import Hosts, RankClass
+from bucketline._planning.jobs import Problem
+from bucketline._planning.simulation import Simulation
+from bucketline._planning.step_time import step_time
+from bucketline._planning.training_graph import TrainingGraph
 
 approx = pytest.approx
 # Compute takes 2 + 4 + 1.

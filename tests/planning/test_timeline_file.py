@@ -4,9 +4,9 @@ import json
 import pytest
 from planning_cases import SAMPLES, random_case
 
-from bucketline.planning import COMPUTE_TRACK, Event, load_profile, make_plan, save_timeline
-from bucketline.planning.hosts import Hosts
-from bucketline.planning.simulation import Simulation
+from bucketline._planning import COMPUTE_TRACK, Event, load_profile, make_plan, save_timeline
+from bucketline._planning.hosts import Hosts
+from bucketline._planning.simulation import Simulation
 
 
 def saved(events, tmp_path):

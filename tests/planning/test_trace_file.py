@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planning_cases import SAMPLES
 
-from bucketline.planning.trace_file import Layer, load_layers, load_trace, parse_layers
+from bucketline._planning.trace_file import Layer, load_layers, load_trace, parse_layers
 
 CLEAN = (SAMPLES / "layers.csv").read_text()
 HEADER, *ROWS = CLEAN.splitlines()

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketline.ddp import HookState, attach
-from bucketline.ddp.wrapping import split_options
-from bucketline.options import check_timeout
+from bucketline._ddp import HookState, attach
+from bucketline._ddp.wrapping import split_options
+from bucketline._options import check_timeout
 
 __all__ = ["BucketlineStrategy"]
 

@@ -8,9 +8,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
-from bucketline.ddp import HookState
-from bucketline.ddp.owner import registered_states, uncompiled
-from bucketline.ddp.wrapping import FINE_BUCKET_CAP_MB, register
+from bucketline._ddp import HookState
+from bucketline._ddp.owner import registered_states, uncompiled
+from bucketline._ddp.wrapping import FINE_BUCKET_CAP_MB, register
 
 __all__ = ["attach"]
 

@@ -1,0 +1,82 @@
+"""Show what was built. Under torchrun, also check the cluster's links.
+
+examples:
+  bucketline info --json
+  torchrun --nnodes 2 --nproc-per-node 4 ... -m bucketline info
+"""
+
+import argparse
+import json
+import os
+import platform
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import bucketline
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has no options of its own."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if "RANK" in os.environ:
+        from bucketline._microbenchmark.job import join_job
+
+        return join_job(partial(_check_cluster, arguments.json))
+    _show(_describe_build(), arguments.json)
+    return 0
+
+
+def _describe_build() -> dict[str, Any]:
+    import torch
+
+    from bucketline import _core, _gpu
+
+    return {
+        "version": bucketline.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "compiler": _core.COMPILER,
+        "instruction_set": _core.instruction_set(),
+        "transports": ["shm", "tcp"] if _core.can_share_memory() else ["tcp"],
+        **_gpu.describe(),
+    }
+
+
+def _check_cluster(as_json: bool, group: "ProcessGroup") -> int:
+    from bucketline._microbenchmark.links import survey
+
+    cluster = survey(group)
+    if group.rank() == 0:
+        _show(_describe_build() | cluster, as_json)
+    return 0
+
+
+def _show(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        if name not in ("ranks", "links"):
+            print(f"{name.replace('_', ' '):<20}{_text(value)}")
+    for rows in (facts.get("ranks"), facts.get("links")):
+        if rows:
+            table = [list(rows[0]), *([_text(value) for value in row.values()] for row in rows)]
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            print()
+            for cells in table:
+                print("  ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "none" if value is None else str(value)

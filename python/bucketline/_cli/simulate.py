@@ -1,0 +1,144 @@
+"""Predict step times from a profile or a layer trace, for any ranks and network.
+
+examples:
+  bucketline simulate profile.json
+  bucketline simulate profile.json --ranks 2,4,8,64 --network 25GbE --plot scaling.png
+  bucketline simulate layers.csv --ranks 4 --gbit 1 --latency-us 50 --compression int8 --staleness 1
+  bucketline simulate layers.csv --ranks 16 --startup-us 972 --ns-per-byte 1.97 --json
+
+A layer trace is a CSV file of name,forward_ms,backward_ms,bytes, in forward order.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+
+from bucketline._options import COMPRESSIONS, MAX_LANES
+
+_NETWORKS = "1GbE, 10GbE, 25GbE, 100GbE, InfiniBand, PCIe or NVLink"
+_MAX_RANKS = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", help="a saved profile, or a CSV of layers")
+    parser.add_argument(
+        "--ranks",
+        type=_list_of(_whole(1, _MAX_RANKS)),
+        metavar="N[,N...]",
+        help="how many ranks (default: the profile's, or 4)",
+    )
+    parser.add_argument(
+        "--lanes", type=_whole(1, MAX_LANES), default=2, metavar="N", help="(default: 2)"
+    )
+    parser.add_argument(
+        "--compression", choices=("none", *COMPRESSIONS[1:]), help="(default: the profile's)"
+    )
+    parser.add_argument("--staleness", type=int, choices=(0, 1), help="(default: the profile's)")
+    parser.add_argument("--plot", metavar="FILE", help="draw scaling curves and a Gantt chart")
+    parser.add_argument("--timeline", metavar="FILE", help="save auto's timeline, for Perfetto")
+
+    network = parser.add_argument_group(
+        "the network, in one of three ways (default: the profile's, or 10GbE)"
+    )
+    network.add_argument("--network", metavar="NAME", help=_NETWORKS)
+    for flag, metavar, lowest, meaning in (
+        ("--gbit", "G", 1e-6, "a link's payload rate, in Gbit/s"),
+        ("--latency-us", "L", 0, "with --gbit: its one-way latency (default: 25)"),
+        ("--startup-us", "A", 0, "an all-reduce of M bytes takes A + B*M, on any number of ranks"),
+        ("--ns-per-byte", "B", 0, "with --startup-us"),
+    ):
+        network.add_argument(flag, type=_real(lowest), metavar=metavar, help=meaning)
+
+    hosts = parser.add_argument_group("the hosts")
+    hosts.add_argument(
+        "--ranks-per-host",
+        type=_whole(1, _MAX_RANKS),
+        default=1,
+        metavar="N",
+        help="ranks that share a link and a disk (default: 1)",
+    )
+    hosts.add_argument(
+        "--host-network", metavar="NAME", help="what joins the ranks of a host (default: PCIe)"
+    )
+    hosts.add_argument(
+        "--stragglers",
+        type=_list_of(_real(1)),
+        default=(),
+        metavar="F[,F...]",
+        help="for each F, one rank computes F times as long",
+    )
+    for flag, metavar, lowest, meaning in (
+        ("--read-ms", "T", 0, "reading one batch (default: 0)"),
+        ("--copy-ms", "T", 0, "copying one batch to the device (default: 0)"),
+        ("--update-ms", "T", 0, "the rest of the step (default: the profile's, or 0)"),
+        ("--compute-slowdown", "F", 1, "compute takes F times as long beside an all-reduce"),
+    ):
+        hosts.add_argument(flag, type=_real(lowest), metavar=metavar, help=meaning)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Imported here, so that the other commands do not wait for numpy.
+    from bucketline._cli.simulate_output import as_json, as_text
+    from bucketline._cli.simulate_setup import set_up
+    from bucketline._planning import save_timeline
+    from bucketline._planning.comparison import compare
+
+    if arguments.plot is not None:
+        try:
+            from bucketline._planning import plots
+        except ImportError as error:
+            advice = "pip install 'bucketline[plot]'"
+            raise ValueError(f"--plot needs matplotlib ({error}): {advice}") from None
+        plots.check_plot_path(arguments.plot)
+
+    setup = set_up(arguments)
+    comparisons = [
+        compare(
+            setup.workload,
+            network,
+            setup.hosts,
+            lanes=arguments.lanes,
+            compression=setup.compression,
+            staleness=setup.staleness,
+        )
+        for network in setup.networks
+    ]
+    if arguments.timeline is not None:
+        save_timeline(comparisons[-1].events("auto"), arguments.timeline, source="simulated")
+    if arguments.plot is not None:
+        title = f"{setup.workload.model}, simulated on {setup.conditions}"
+        plots.save_plot(comparisons, title, arguments.plot)
+    if arguments.json:
+        results = [as_json(comparison) for comparison in comparisons]
+        print(json.dumps(results if len(results) > 1 else results[0], indent=2))
+    else:
+        print(as_text(comparisons, setup.conditions))
+    return 0
+
+
+def _real(lowest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not lowest <= value <= 1e9:
+            raise argparse.ArgumentTypeError(f"needs a number from {lowest:g} to 1e9; got {text!r}")
+        return value
+
+    return parse
+
+
+def _whole(lowest: int, highest: int) -> Callable[[str], float]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and lowest <= int(text) <= highest):
+            wanted = f"a whole number from {lowest} to {highest}"
+            raise argparse.ArgumentTypeError(f"needs {wanted}; got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _list_of(parse: Callable[[str], float]) -> Callable[[str], tuple[float, ...]]:
+    return lambda text: tuple(parse(part) for part in text.split(","))

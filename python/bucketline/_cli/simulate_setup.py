@@ -1,0 +1,142 @@
+"""Turns the arguments of `bucketline simulate` into what is to be simulated."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from bucketline._planning import Network, Profile, Workload, parse_profile
+from bucketline._planning.files import read_text
+from bucketline._planning.hosts import Hosts
+from bucketline._planning.links import LINKS, Link, linear_network, link_behind, link_network
+from bucketline._planning.trace_file import parse_layers, workload_of
+
+_DEFAULT_RANKS = 4
+_DEFAULT_LINK = "10GbE"
+_DEFAULT_LATENCY_US = 25.0
+
+
+class Setup(NamedTuple):
+    workload: Workload
+    networks: list[Network]  # one for each number of ranks
+    hosts: Hosts
+    compression: str | None
+    staleness: int
+    conditions: str  # the network and the options, in words
+
+
+def set_up(arguments: argparse.Namespace) -> Setup:
+    _check_flags(arguments)
+    workload, profile = _load(arguments.trace)
+    if arguments.update_ms is not None:
+        # What a trace has there is the backward pass of layers without gradients.
+        rest = arguments.update_ms / 1e3 + (0 if profile else workload.rest)
+        workload = dataclasses.replace(workload, rest=rest)
+
+    ranks = arguments.ranks or (profile.network.ranks if profile else _DEFAULT_RANKS,)
+    if len(arguments.stragglers) > max(ranks):
+        raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {max(ranks)} ranks")
+    network_of, conditions = _network_model(arguments, profile, ranks)
+    networks = [network_of(count) for count in ranks]
+    if arguments.compute_slowdown is not None:
+        networks = [_slowing_compute(each, arguments.compute_slowdown) for each in networks]
+
+    compression = arguments.compression or (profile.plan.compression if profile else None)
+    compression = None if compression == "none" else compression
+    staleness = arguments.staleness
+    if staleness is None:
+        staleness = profile.plan.staleness if profile else 0
+    conditions += f", with {compression} compression" if compression else ""
+    conditions += ", with staleness 1" if staleness else ""
+
+    read, copy = ((ms or 0) / 1e3 for ms in (arguments.read_ms, arguments.copy_ms))
+    hosts = Hosts(arguments.ranks_per_host, arguments.stragglers, read, copy)
+    return Setup(workload, networks, hosts, compression, staleness, conditions)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    given = {name for name, value in vars(arguments).items() if value is not None}
+    ways = (("network",), ("gbit", "latency_us"), ("startup_us", "ns_per_byte"))
+    if sum(not given.isdisjoint(way) for way in ways) > 1:
+        raise ValueError(
+            "give the network in one way only: --network, or --gbit with --latency-us, "
+            "or --startup-us with --ns-per-byte"
+        )
+    if "latency_us" in given and "gbit" not in given:
+        raise ValueError("--latency-us needs --gbit")
+    if ("startup_us" in given) != ("ns_per_byte" in given):
+        raise ValueError("--startup-us and --ns-per-byte go together")
+    if "host_network" in given and (arguments.ranks_per_host == 1 or "startup_us" in given):
+        raise ValueError("--host-network needs --ranks-per-host, and does not go with --startup-us")
+    for output in (arguments.plot, arguments.timeline):
+        if output is not None and Path(output).resolve() == Path(arguments.trace).resolve():
+            raise ValueError(f"{output}: writing this would overwrite the trace")
+
+
+def _load(path: str) -> tuple[Workload, Profile | None]:
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    if text.lstrip().startswith("{") or Path(path).suffix.lower() == ".json":
+        profile = parse_profile(text, path)
+        return profile.workload, profile
+    return workload_of(parse_layers(text, path), Path(path).stem), None
+
+
+def _network_model(
+    arguments: argparse.Namespace, profile: Profile | None, ranks: tuple[int, ...]
+) -> tuple[Callable[[int], Network], str]:
+    if arguments.startup_us is not None:
+        startup, per_byte = arguments.startup_us * 1e-6, arguments.ns_per_byte * 1e-9
+        words = f"all-reduces of {arguments.startup_us:g} us + {arguments.ns_per_byte:g} ns a byte"
+        return lambda count: linear_network(count, startup, per_byte), words
+
+    per_host = arguments.ranks_per_host
+    local_name, local = _named_link("--host-network", arguments.host_network or "PCIe")
+    layout = f", {per_host} ranks a host joined by {local_name}" if per_host > 1 else ""
+    if arguments.gbit is not None:
+        latency = _DEFAULT_LATENCY_US if arguments.latency_us is None else arguments.latency_us
+        link = Link.of(arguments.gbit, latency)
+        words = str(link)
+    elif arguments.network is not None or profile is None:
+        chosen = _DEFAULT_LINK if arguments.network is None else arguments.network
+        name, link = _named_link("--network", chosen)
+        words = f"{name} ({link})"
+    else:
+        return _profiled_model(arguments.trace, profile.network, ranks, per_host, local, layout)
+    return lambda count: link_network(count, link, per_host, local), words + layout
+
+
+def _profiled_model(
+    path: str, measured: Network, ranks: tuple[int, ...], per_host: int, local: Link, layout: str
+) -> tuple[Callable[[int], Network], str]:
+    words = f"the network measured on {measured.ranks} ranks"
+    if set(ranks) == {measured.ranks} and per_host == 1 and (measured.curves or ranks[0] == 1):
+        return lambda count: measured, words
+    if not measured.curves or measured.ranks == 1:
+        raise ValueError(f"{path}: the profile has no measured network; give --network or --gbit")
+    link = link_behind(measured)
+
+    def network_of(count: int) -> Network:
+        if count == measured.ranks and per_host == 1:
+            return measured
+        modelled = link_network(count, link, per_host, local)
+        if count == 1:
+            return modelled
+        return dataclasses.replace(measured, ranks=count, curves=modelled.curves, codec_curves={})
+
+    return network_of, f"{words}, extended as {link}{layout}"
+
+
+def _named_link(flag: str, name: str) -> tuple[str, Link]:
+    for known, link in LINKS.items():
+        if known.casefold() == name.casefold():
+            return known, link
+    raise ValueError(f"{flag} must be one of {', '.join(LINKS)}; got {name!r}")
+
+
+def _slowing_compute(network: Network, factor: float) -> Network:
+    interference = dataclasses.replace(network.interference, compute=factor)
+    return dataclasses.replace(network, interference=interference)

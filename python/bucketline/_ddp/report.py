@@ -1,0 +1,117 @@
+"""What the hook tells the user."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bucketline import _planning
+from bucketline._ddp.layout import Layout
+from bucketline._ddp.recorder import Recorder
+from bucketline._planning import Plan, Profile
+
+_MOST_GROUPS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    parameters: tuple[str, ...]
+    bytes: int  # before compression
+    lane: int
+    algorithm: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """One rank's view of training. A figure that is not known yet is None."""
+
+    steps: int = 0
+    plan: str | None = None
+    groups: tuple[GroupReport, ...] = ()
+    predicted_step_ms: float | None = None
+    measured_step_ms: float | None = None
+    exposed_ms: float | None = None
+    collectives_per_step: int = 0
+    bytes_per_step: int = 0
+    bottleneck: str | None = None
+    step_ms_with: Mapping[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.plan is None:
+            return f"Bucketline after {_count(self.steps, 'step')}: no plan yet"
+        lanes = _count(len({group.lane for group in self.groups}), "lane")
+        collectives = _count(self.collectives_per_step, "collective")
+        measured, predicted = _ms(self.measured_step_ms), _ms(self.predicted_step_ms)
+        rows = [
+            ("plan", f"{self.plan}: {_count(len(self.groups), 'group')} on {lanes}"),
+            ("step", f"{measured} measured, {predicted} predicted"),
+            ("exposed", f"{_ms(self.exposed_ms)} a step spent waiting for gradients"),
+            ("sent", f"{_size(self.bytes_per_step)} a step, in {collectives}"),
+            ("bottleneck", self.bottleneck or "not known yet"),
+        ]
+        for options, step in self.step_ms_with.items():
+            speed_up = (self.predicted_step_ms or step) / step
+            rows.append(("adding", f"{options}: {_ms(step)} a step, {speed_up:.1f} times as fast"))
+        for number, group in enumerate(self.groups[:_MOST_GROUPS_SHOWN]):
+            more = len(group.parameters) - 1
+            held = group.parameters[0] + (f" and {more} more" if more else "")
+            how = f"{_size(group.bytes):>10}  lane {group.lane}  {group.algorithm:<16}"
+            rows.append((f"group {number}", f"{how}  {held}"))
+        if len(self.groups) > _MOST_GROUPS_SHOWN:
+            rows.append(("", f"and {len(self.groups) - _MOST_GROUPS_SHOWN} more"))
+        title = f"Bucketline after {_count(self.steps, 'step')}"
+        return "\n".join([title, *(f"  {label:<12}{text}" for label, text in rows)])
+
+
+def make_report(
+    steps: int, recorder: Recorder, layout: Layout, running: Plan, profile: Profile | None
+) -> Report:
+    """Describes the profile's plan, or until there is one the plan that is `running`."""
+    if not layout:
+        return Report(steps)
+    plan = running if profile is None else profile.plan
+    buckets = [contents.describe() for contents in layout]
+    groups = tuple(
+        GroupReport(
+            tuple(name for index in group.buckets for name in layout[index].names),
+            group.bytes(buckets),
+            group.lane,
+            group.algorithm,
+        )
+        for group in plan.groups
+    )
+    sent = sum(
+        _planning.encoded_bytes(
+            group.bytes(buckets), buckets[group.buckets[0]].dtype, plan.compression
+        )
+        for group in plan.groups
+    )
+    ran = recorder.under(plan)
+    measured, exposed = recorder.typical(ran)
+    prediction, others = None, {}
+    if profile is not None:
+        prediction = _planning.predict(profile.workload, profile.network, plan)
+        if prediction.wire_bound:
+            others = _planning.what_would_help(profile.workload, profile.network, plan)
+    return Report(
+        steps=steps,
+        plan=plan.name,
+        groups=groups,
+        predicted_step_ms=prediction.step * 1e3 if prediction else None,
+        measured_step_ms=measured * 1e3 if measured else None,
+        exposed_ms=exposed * 1e3 if measured else None,
+        collectives_per_step=ran[-1].collectives if ran else len(groups),
+        bytes_per_step=sent,
+        bottleneck=prediction.bottleneck if prediction else None,
+        step_ms_with={options: step * 1e3 for options, step in others.items()},
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _ms(value: float | None) -> str:
+    return "not yet" if value is None else f"{value:,.2f} ms"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"

@@ -1,0 +1,119 @@
+"""The hook's options, checked."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from bucketline import _options, _planning
+
+# Each adds an element in one order wherever it lies in a group, though not all in the same order.
+_FIXED_ORDER = ("direct", "chain", "tree")
+
+
+@dataclass(frozen=True)
+class Settings:
+    plan: str | _planning.Profile
+    algorithm: str
+    compression: str | None
+    error_feedback: bool
+    staleness: int
+    warmup_steps: int
+    grad_scaler: GradScaler | None
+    deterministic: bool | None  # None follows torch
+    lanes: int
+    transport: str
+    timeout: float
+
+    @staticmethod
+    def checked(**given: object) -> "Settings":
+        algorithm = _options.check_choice("algorithm", given["algorithm"], _options.ALGORITHMS)
+        compression = _options.check_compression(given["compression"], algorithm)
+        error_feedback = _check_flag("error_feedback", given["error_feedback"])
+        if error_feedback and compression is None:
+            raise ValueError("error_feedback=True needs compression: an exact sum leaves no error")
+        scaler = given["grad_scaler"]
+        if scaler is not None and not isinstance(scaler, GradScaler):
+            raise TypeError(f"grad_scaler must be a torch.amp.GradScaler or None; got {scaler!r}")
+        settings = Settings(
+            plan=_check_plan(given["plan"]),
+            algorithm=algorithm,
+            compression=compression,
+            error_feedback=compression == "int8" if error_feedback is None else error_feedback,
+            staleness=_options.check_integer("staleness", given["staleness"], 0, 1),
+            warmup_steps=_options.check_integer("warmup_steps", given["warmup_steps"], 0),
+            grad_scaler=scaler,
+            deterministic=_check_flag("deterministic", given["deterministic"]),
+            lanes=_options.check_integer("lanes", given["lanes"], 1, _options.MAX_LANES),
+            transport=_options.check_choice("transport", given["transport"], _options.TRANSPORTS),
+            timeout=_options.check_timeout(given["timeout"]),
+        )
+        settings._check_deterministic()
+        return settings
+
+    @cached_property
+    def is_deterministic(self) -> bool:
+        """First asked in the first backward pass, so torch's switch may be set after `wrap`."""
+        return self._check_deterministic()
+
+    def _check_deterministic(self) -> bool:
+        deterministic = self.deterministic
+        if deterministic is None:
+            deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic and self.algorithm not in ("auto", *_FIXED_ORDER):
+            raise ValueError(
+                f"algorithm={self.algorithm!r} adds in an order that depends on the plan, so it "
+                f"needs deterministic=False; {', '.join(_FIXED_ORDER)} and auto do not"
+            )
+        return deterministic
+
+    @property
+    def only_algorithm(self) -> str | None:
+        """The algorithm that every group has to use, if the planner has no choice."""
+        if self.algorithm != "auto":
+            return self.algorithm
+        return "direct" if self.is_deterministic or self.compression else None
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.grad_scaler is not None and self.grad_scaler.is_enabled()
+
+    def to_agree_on(self) -> dict[str, object]:
+        """What must be equal on all ranks, besides the communicator's own options."""
+        return {
+            "plan": self.plan if isinstance(self.plan, str) else _fingerprint(self.plan),
+            "algorithm": self.algorithm,
+            "compression": self.compression,
+            "error_feedback": self.error_feedback,
+            "staleness": self.staleness,
+            "warmup_steps": self.warmup_steps,
+            "grad_scaler": self.scales_loss,
+            "deterministic": self._check_deterministic(),
+            "lanes": self.lanes,
+        }
+
+
+def _check_flag(name: str, value: object) -> bool | None:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(f"{name} must be True, False or None; got {value!r}")
+    return value
+
+
+def _check_plan(plan: object) -> str | _planning.Profile:
+    if isinstance(plan, str) and plan in _planning.PLAN_NAMES:
+        return plan
+    expected = f"one of {', '.join(map(repr, _planning.PLAN_NAMES))} or the path of a saved profile"
+    if not isinstance(plan, str | os.PathLike):
+        raise TypeError(f"plan must be {expected}; got {plan!r}")
+    if not Path(plan).is_file():
+        raise ValueError(f"plan must be {expected}; got {os.fspath(plan)!r}, which is no file")
+    return _planning.load_profile(plan)
+
+
+def _fingerprint(profile: _planning.Profile) -> str:
+    digest = hashlib.sha256(repr(profile.plan).encode()).hexdigest()[:8]
+    return f"saved {profile.plan.name} plan {digest} for {profile.workload.model}"

@@ -1,0 +1,160 @@
+"""The pair that `register_comm_hook` takes: a state and a hook."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketline import _planning
+from bucketline._ddp import timeline
+from bucketline._ddp.checkpoint import Checkpoint
+from bucketline._ddp.compiler import never_compiled
+from bucketline._ddp.driver import Driver
+from bucketline._ddp.forward import ForwardWatch
+from bucketline._ddp.owner import PYTHON_REDUCER, Owner, find_ddp
+from bucketline._ddp.report import Report, make_report
+from bucketline._ddp.settings import Settings
+
+
+class HookState:
+    """The options and the state of `comm_hook`, for one DDP module.
+
+    It may be made before the process group exists, and connects in the first backward pass.
+    `process_group` defaults to DDP's. No method is a collective, so one rank may call it alone.
+    """
+
+    _is_closed: bool
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        plan: str | os.PathLike[str] = "auto",
+        algorithm: str = "auto",
+        compression: str | None = None,
+        error_feedback: bool | None = None,
+        staleness: int = 0,
+        warmup_steps: int = 10,
+        grad_scaler: GradScaler | None = None,
+        deterministic: bool | None = None,
+        lanes: int = 2,
+        transport: str = "auto",
+        timeout: float | timedelta = 600,
+    ) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                "process_group must be None or a ProcessGroup that this rank is in; "
+                f"got {process_group!r}"
+            )
+        settings = Settings.checked(
+            plan=plan,
+            algorithm=algorithm,
+            compression=compression,
+            error_feedback=error_feedback,
+            staleness=staleness,
+            warmup_steps=warmup_steps,
+            grad_scaler=grad_scaler,
+            deterministic=deterministic,
+            lanes=lanes,
+            transport=transport,
+            timeout=timeout,
+        )
+        self._reset(settings, process_group)
+
+    def report(self) -> Report:
+        """The plan and how it is doing. Print it, or read its fields."""
+        if (driver := self._driver) is None:
+            return Report(self._loaded.steps)
+        tuner = driver.tuner
+        return make_report(driver.steps, driver.recorder, tuner.layout, tuner.plan, tuner.profile)
+
+    def save_profile(self, path: str | os.PathLike[str]) -> None:
+        """Writes the measurements and the plan, for `plan=PATH` and `bucketline simulate`."""
+        if self._driver is None or (profile := self._driver.tuner.profile) is None:
+            raise RuntimeError("there is no profile yet; it is complete after 12 training steps")
+        recorder = self._driver.recorder
+        measured, _ = recorder.typical(recorder.under(profile.plan))
+        _planning.save_profile(dataclasses.replace(profile, measured_step=measured or None), path)
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Writes this rank's last 100 steps as a trace that Perfetto opens."""
+        driver = self._driver
+        events = timeline.events(driver.recorder, driver.communicator.rank) if driver else ()
+        _planning.save_timeline(events, path, source="measured")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's pending gradients and error feedback, after a `flush()`."""
+        if self._driver is not None:
+            return self._driver.save().to_dict()
+        return Checkpoint.from_dict(self._loaded.to_dict()).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes from `state_dict()`. Every rank has to load, before the same step."""
+        saved = Checkpoint.from_dict(state_dict)
+        if saved.pending and not self._settings.staleness:
+            raise ValueError("the hook's state holds a pending gradient, which needs staleness=1")
+        if self._driver is None:
+            self._loaded = saved
+        else:
+            self._driver.load(saved)
+
+    def flush(self) -> None:
+        """Waits for what is in flight. The next step still delivers a pending gradient."""
+        if self._driver is not None:
+            self._driver.flush()
+
+    def close(self) -> None:
+        """Waits for what is in flight, and disconnects. Reports and saving still work."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self._driver is not None:
+            self._watch.stop()
+            self._driver.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"settings": dataclasses.replace(self._settings), "state": self.state_dict()}
+
+    def __setstate__(self, copied: Mapping[str, Any]) -> None:
+        self._reset(copied["settings"], None)
+        self.load_state_dict(copied["state"])
+
+    def _reset(self, settings: Settings, process_group: dist.ProcessGroup | None) -> None:
+        self._settings = settings
+        self._process_group = process_group
+        self._loaded = Checkpoint()  # until there is a driver to take it
+        self._driver: Driver | None = None
+        self._watch = ForwardWatch()
+        self._is_closed = False
+
+    def _connect(self, ddp: DistributedDataParallel) -> Driver:
+        owner = Owner(ddp)
+        owner.check_can_serve(self._settings, self._process_group)
+        self._loaded.check_fits(owner)
+        driver = Driver(owner, self._settings, self._process_group)
+        driver.load(self._loaded)
+        self._watch.start(ddp, driver)
+        self._driver, self._loaded = driver, Checkpoint()
+        return driver
+
+
+@never_compiled
+def comm_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages DDP's buckets over the ranks. Failures come out of `backward()` with their type."""
+    if not isinstance(state, HookState):
+        raise TypeError(f"comm_hook's state must be a bucketline.HookState; got {state!r}")
+    if state._is_closed:
+        raise RuntimeError("the hook's state is closed, so this DDP module can train no further")
+    driver = state._driver
+    if driver is None:
+        if isinstance(bucket, tuple):
+            raise ValueError(PYTHON_REDUCER)
+        driver = state._connect(find_ddp(bucket.parameters(), state))
+    return driver.receive(bucket)

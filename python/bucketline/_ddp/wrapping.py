@@ -1,0 +1,87 @@
+"""Puts the hook on a module in one call."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketline._ddp import owner
+from bucketline._ddp.state import HookState, comm_hook
+
+# Fine enough for any plan, yet biases and norms ride with their neighbours: each bucket costs a
+# call into Python.
+FINE_BUCKET_CAP_MB = 0.25
+# torch.compile cuts the graph at every multiple of DDP's cap, and refuses one below 1 MiB.
+_COMPILER_CAP_BYTES = 25 << 20
+
+_HOOK_OPTIONS = frozenset(inspect.signature(HookState).parameters) - {"process_group"}
+
+
+def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
+    """A stock DDP module with fine buckets and the hook. All ranks call this together.
+
+    It takes the options of `HookState` and the keyword arguments of DDP.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"wrap takes a torch.nn.Module; got {type(module).__name__}")
+    if isinstance(owner.uncompiled(module), DistributedDataParallel):
+        raise TypeError("this is a DDP module already; call bucketline.attach(ddp) instead")
+    for_hook, for_ddp = split_options(options)
+    if unknown := for_ddp.keys() - inspect.signature(DistributedDataParallel).parameters.keys():
+        raise TypeError(
+            f"{min(unknown)!r} is neither an argument of DistributedDataParallel nor one of the "
+            f"hook's options: {', '.join(sorted(_HOOK_OPTIONS))}"
+        )
+    state = HookState(**for_hook)
+    ddp = DistributedDataParallel(module, **for_ddp)
+    register(ddp, state)
+    return ddp
+
+
+def attach(ddp: torch.nn.Module, **options: Any) -> HookState:
+    """Gives the hook to an existing DDP module, compiled or not. All ranks call this together."""
+    return register(_as_ddp(ddp, "attach"), HookState(**options))
+
+
+def state_of(ddp: torch.nn.Module) -> HookState:
+    """The state of the hook that this DDP module calls."""
+    module = _as_ddp(ddp, "state_of")
+    states = [each for each in owner.registered_states(module) if isinstance(each, HookState)]
+    if not states:
+        raise ValueError("this DDP module lacks Bucketline's hook; call bucketline.attach(ddp)")
+    if states[-1]._driver is None and not owner.calls_a_hook(module):
+        raise ValueError("a copy of a DDP module calls no comm hook; call bucketline.attach(copy)")
+    return states[-1]
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The hook's options, and the others with fine buckets unless they say otherwise."""
+    others = {name: value for name, value in options.items() if name not in _HOOK_OPTIONS}
+    cap = others.get("bucket_cap_mb")
+    # A cap of no bytes crashes some versions of DDP, and one byte means the same.
+    others["bucket_cap_mb"] = FINE_BUCKET_CAP_MB if cap is None else max(cap, 2**-20)
+    return {name: options[name] for name in options.keys() & _HOOK_OPTIONS}, others
+
+
+def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
+    """Connects at once, so that whatever is wrong is raised here and not in the first step."""
+    if owner.calls_a_hook(ddp):
+        raise ValueError("this DDP module has a comm hook already, and DDP allows only one")
+    state._connect(ddp)
+    ddp.register_comm_hook(state, comm_hook)
+    if ddp.bucket_bytes_cap < 1 << 20:
+        ddp.bucket_bytes_cap = _COMPILER_CAP_BYTES  # the reducer has its own copy by now
+    return state
+
+
+def _as_ddp(module: object, function: str) -> DistributedDataParallel:
+    ddp = owner.uncompiled(module)
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(
+            f"{function} takes a DistributedDataParallel module; got {type(ddp).__name__}. For a "
+            "plain module use bucketline.wrap(module). Where a framework makes DDP only for "
+            f"several processes, call {function} after it has, and only then"
+        )
+    return ddp

@@ -1,0 +1,115 @@
+"""Hands CUDA tensors and torch's current stream to `_cuda`, which orders the streams."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch  # Before NCCL is looked for, so that torch's own copy is the one found.
+
+from bucketline import _core
+from bucketline._errors import Error
+
+_IS_BUILT = importlib.util.find_spec("bucketline._cuda") is not None
+if _IS_BUILT:
+    from bucketline import _cuda
+
+
+def describe() -> dict[str, object]:
+    """What `bucketline info` says of the GPU path."""
+    names = _cuda.ARCHITECTURES.split() if _IS_BUILT else []
+    try:
+        version = _cuda.nccl_version(_packaged_nccl()) if _IS_BUILT else None
+    except Error:
+        version = None
+    return {
+        "cuda_built": _IS_BUILT,
+        "cuda_architectures": [f"sm_{name}" if name[0].isdigit() else name for name in names],
+        "nccl_version": version,
+    }
+
+
+def _packaged_nccl() -> str:
+    """The library that an nvidia-nccl package has installed, or an empty string."""
+    paths = (Path(folder, "nvidia", "nccl", "lib", "libnccl.so.2") for folder in sys.path)
+    return next((str(path) for path in paths if path.is_file()), "")
+
+
+class GpuWork:
+    """An asynchronous collective on a GPU."""
+
+    def __init__(self, native: "_cuda.Communicator", ticket: "_cuda.Ticket", device: int) -> None:
+        self._native, self._ticket, self._device = native, ticket, device
+
+    def wait(self) -> None:
+        """Makes the current stream wait for the result, or raises the failure. Never blocks."""
+        with torch.cuda.device(self._device):
+            self._native.wait(self._ticket, torch.cuda.current_stream().cuda_stream)
+
+    def is_completed(self) -> bool:
+        """Whether the result is in place. Raises if the communicator has failed."""
+        with torch.cuda.device(self._device):
+            return self._native.is_completed(self._ticket)
+
+
+class GpuPath:
+    """The side of a communicator that serves one CUDA device."""
+
+    def __init__(
+        self,
+        *,
+        host: _core.Communicator,
+        rank: int,
+        hosts: tuple[int, ...],
+        lanes: int,
+        timeout: float,
+        device: int,
+        exchange: Callable[[str], list[str]],
+    ) -> None:
+        if not _IS_BUILT:
+            raise Error(
+                "this Bucketline was built without CUDA. Put nvcc 12 or later on PATH, and in the "
+                "source folder run: pip install --force-reinstall --no-deps . "
+                "-C cmake.define.BUCKETLINE_CUDA=ON"
+            )
+
+        def meet_and_exchange(lane: int, text: str) -> list[str]:
+            # The store would wait out the timeout for a rank that has died or made another call.
+            host.run(_core.Request("barrier", "sum", "auto", "none", 0, lane), None, None, None)
+            return exchange(text)
+
+        self._device = device
+        self._native = _cuda.Communicator(
+            host=host,
+            rank=rank,
+            hosts=hosts,
+            lanes=lanes,
+            timeout=timeout,
+            device=device,
+            nccl_path=_packaged_nccl(),
+            exchange=meet_and_exchange,
+        )
+
+    def run(
+        self,
+        request: _core.Request,
+        output: object,
+        shards: object,
+        residual: object,
+        async_op: bool,
+    ) -> GpuWork | None:
+        name = f"bucketline::{_cuda.COLLECTIVES[request.collective]}"
+        with torch.cuda.device(self._device), torch.cuda.nvtx.range(name):
+            stream = torch.cuda.current_stream().cuda_stream
+            ticket = self._native.submit(request, output, shards, residual, stream)
+            if async_op:
+                return GpuWork(self._native, ticket, self._device)
+            self._native.wait(ticket, stream)
+            return None
+
+    def drain(self) -> None:
+        with torch.cuda.device(self._device):
+            self._native.drain()
+
+    def close(self, abort: bool) -> None:
+        self._native.close(abort)

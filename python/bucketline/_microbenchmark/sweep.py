@@ -1,0 +1,133 @@
+"""Measures a collective over sizes, dtypes and ops."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bucketline._communicator import Communicator
+from bucketline._microbenchmark.case import Buffers, Case
+from bucketline._microbenchmark.contenders import Call, bucketline_call, torch_call
+from bucketline._microbenchmark.timing import seconds_per_call
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    collective: str
+    sizes: Sequence[int]
+    dtypes: Sequence[str]
+    ops: Sequence[str | None]
+    root: int | None
+    iterations: int | None
+    warmup: int
+    check: bool
+    algorithm: str
+    compression: str | None
+    lanes: int
+    transport: str
+    device: str
+    compare: bool
+
+
+def measure(sweep: Sweep, group: dist.ProcessGroup) -> Iterator[dict[str, Any]]:
+    """Yields a row for each case, the same on every rank."""
+    device = _choose_device(sweep.device)
+    if sweep.compare:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("torch", group.get_group_store()),
+            rank=group.rank(),
+            world_size=group.size(),
+        )
+    with Communicator(group, lanes=sweep.lanes, transport=sweep.transport) as comm:
+        for case in _cases(sweep, comm):
+            yield _measure_case(sweep, comm, case, device)
+        comm.barrier()
+    if sweep.compare:
+        dist.destroy_process_group()
+
+
+def _choose_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU and a CUDA build of torch")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _cases(sweep: Sweep, comm: Communicator) -> Iterator[Case]:
+    multiple = comm.world_size if sweep.collective in ("reduce_scatter", "all_gather") else 1
+    is_sweeping = len(sweep.dtypes) > 1 or (len(sweep.ops) > 1 and sweep.compression is None)
+    for name, op, size in itertools.product(sweep.dtypes, sweep.ops, sweep.sizes):
+        dtype = getattr(torch, name)
+        needs_floats = op == "avg" or sweep.compression is not None
+        if is_sweeping and needs_floats and not dtype.is_floating_point:
+            continue
+        count = size // dtype.itemsize // multiple * multiple
+        yield Case(
+            sweep.collective,
+            count,
+            dtype,
+            op,
+            sweep.root,
+            sweep.compression,
+            comm.rank,
+            comm.world_size,
+        )
+
+
+def _measure_case(
+    sweep: Sweep, comm: Communicator, case: Case, device: torch.device
+) -> dict[str, Any]:
+    buffers = [Buffers(case, device) for _ in range(sweep.lanes)]
+
+    def fill() -> None:
+        for lane_buffers in buffers:
+            lane_buffers.fill()
+
+    def measure_calls(calls: list[Call], *, compresses: bool) -> dict[str, Any]:
+        call = calls[0] if len(calls) == 1 else partial(_call_at_once, calls)
+        fill()
+        call()
+        wrong = torch.tensor(sum(each.count_wrong() for each in buffers) if sweep.check else 0)
+        comm.all_reduce(wrong)
+        seconds = seconds_per_call(
+            comm,
+            call,
+            iterations=sweep.iterations,
+            warmup=sweep.warmup,
+            # Repeated sums overflow, and a codec has less to do with infinities.
+            prepare=fill if compresses else None,
+            finish=torch.cuda.synchronize if device.type == "cuda" else lambda: None,
+        ) / len(calls)
+        return {
+            "time_us": seconds * 1e6,
+            "algbw": case.nbytes / seconds / 1e9,
+            "busbw": case.nbytes / seconds / 1e9 * case.bus_factor,
+            "wrong": int(wrong) if sweep.check else None,
+        }
+
+    ours = [bucketline_call(comm, case, each, sweep.algorithm, i) for i, each in enumerate(buffers)]
+    row = {
+        "size": case.nbytes,
+        "count": case.count,
+        "type": str(case.dtype).removeprefix("torch."),
+        "redop": case.op,
+        "root": case.root,
+        **measure_calls(ours, compresses=case.compression is not None),
+    }
+    if sweep.compare:
+        row["torch"] = measure_calls([torch_call(case, each) for each in buffers], compresses=False)
+    return row
+
+
+def _call_at_once(calls: list[Call]) -> None:
+    for work in [call(async_op=True) for call in calls]:
+        work.wait()

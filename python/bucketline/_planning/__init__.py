@@ -1,0 +1,46 @@
+"""Profiles, planners and the simulator. Nothing here needs torch or the native core.
+
+Times are in seconds and sizes in bytes. docs/planning.md gives the model.
+"""
+
+from bucketline._planning.costs import encoded_bytes
+from bucketline._planning.network import Curve, Interference, Network
+from bucketline._planning.plan import Group, Plan
+from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
+from bucketline._planning.prediction import Prediction, predict, what_would_help
+from bucketline._planning.profile import Profile
+from bucketline._planning.profile_file import (
+    format_profile,
+    load_profile,
+    parse_profile,
+    save_profile,
+)
+from bucketline._planning.timeline import COMPUTE_TRACK, Event, lane_track, save_timeline
+from bucketline._planning.workload import Bucket, Parameter, Workload
+
+__all__ = [
+    "COMPUTE_TRACK",
+    "PLAN_NAMES",
+    "STOCK_DDP",
+    "Bucket",
+    "Curve",
+    "Event",
+    "Group",
+    "Interference",
+    "Network",
+    "Parameter",
+    "Plan",
+    "Prediction",
+    "Profile",
+    "Workload",
+    "encoded_bytes",
+    "format_profile",
+    "lane_track",
+    "load_profile",
+    "make_plan",
+    "parse_profile",
+    "predict",
+    "save_profile",
+    "save_timeline",
+    "what_would_help",
+]
