@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bindings/errors.h"
+#include "bindings/gil.h"
 #include "bindings/tensors.h"
 #include "cuda/communicator.h"
 
@@ -82,7 +83,7 @@ class GpuCommunicator {
     }
     Ticket ticket;
     try {
-      const py::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       ticket = native_->submit(call, as_stream(stream), check_);
     } catch (const std::invalid_argument&) {
       throw;
@@ -137,7 +138,7 @@ class GpuCommunicator {
   void without_gil(Work work) {
     refuse_forked_use();
     {
-      const py::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       work();
     }
     let_go_of_finished();
@@ -172,7 +173,7 @@ class GpuCommunicator {
   Tensors broken_off_;
   std::unique_ptr<cuda::Communicator> native_;
   WaitCheck check_ = [this] {
-    const py::gil_scoped_acquire locked;
+    const WithGil locked;
     if (PyErr_CheckSignals() == 0) return;
     const py::error_already_set interruption;
     host_.attr("abort")("was interrupted");

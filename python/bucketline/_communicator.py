@@ -1,26 +1,21 @@
 """Collectives on tensors, in place."""
 
-import sys
-import threading
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from bucketline import _core, _options, _rendezvous
-from bucketline._errors import Error
-
-if TYPE_CHECKING:
-    from bucketline._gpu import GpuPath
+from bucketline._paths import Paths, refuse_closed
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
-_UNATTENDED_TIMEOUT = 20.0
 _TORCH_OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
 
@@ -29,40 +24,6 @@ class Work(Protocol):
 
     def is_completed(self) -> bool: ...
     def wait(self) -> None: ...
-
-
-def _refuse_closed(*call: object) -> NoReturn:
-    raise Error("the communicator is closed")
-
-
-class _Paths:
-    """What a communicator has to close. Its finalizer holds this, and not the communicator."""
-
-    def __init__(self, host: _core.Communicator) -> None:
-        self.host: _core.Communicator | None = host
-        self.gpu: GpuPath | None = None
-        self.gpu_device = -1
-
-    def close(self, cause: BaseException | None = None) -> None:
-        host, gpu, self.host, self.gpu = self.host, self.gpu, None, None
-        if host is None:
-            return
-        if isinstance(cause, SystemExit) and not cause.code:
-            cause = None
-        # After an exception the other ranks may never match what is pending.
-        if cause is not None and host.is_busy():
-            host.abort(f"left after {type(cause).__name__}: {cause}")
-        try:
-            if gpu is not None:
-                gpu.close(cause is not None)
-        finally:
-            host.close()
-
-    def close_unattended(self) -> None:
-        # An exception that ended in sys.exit(), as under mp.spawn, cannot be seen from here.
-        if self.host is not None:
-            self.host.shorten_timeout(_UNATTENDED_TIMEOUT)
-        self.close(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
 
 
 class Communicator:
@@ -106,23 +67,17 @@ class Communicator:
         transport: object,
         timeout: object,
     ) -> None:
-        self._lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
-        self._transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
-        self._timeout = _options.check_timeout(timeout)
+        lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
+        transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
+        timeout = _options.check_timeout(timeout)
         group = _rendezvous.resolve_group(process_group)
         self._rank, self._world_size = group.rank(), group.size()
         connection = _rendezvous.connect(
-            group,
-            lanes=self._lanes,
-            transport=self._transport,
-            timeout=self._timeout,
-            settings=settings,
+            group, lanes=lanes, transport=transport, timeout=timeout, settings=settings
         )
-        self._board, self._places = connection.board, connection.places
-        self._hosts = tuple(place.host for place in connection.places)
-        self._enter = connection.native.entry()
-        self._paths = _Paths(connection.native)
-        self._gpu_set_up = threading.Lock()
+        self._paths = Paths(connection, self._rank, lanes, timeout)
+        self._check_options = functools.partial(_check_options, self._world_size, lanes)
+        self._enter = connection.native.entry(self._check_options, self._paths.run_on_gpu)
         self._finalizer = weakref.finalize(self, self._paths.close_unattended)
 
     @property
@@ -145,7 +100,7 @@ class Communicator:
     ) -> Work | Any:
         """Leaves the reduction on every rank, with the same bits."""
         return self._enter(
-            self, "all_reduce", op, algorithm, compression, 0, lane, tensors, None, None, async_op
+            "all_reduce", op, algorithm, compression, 0, lane, tensors, None, None, async_op
         )
 
     def broadcast(
@@ -159,7 +114,7 @@ class Communicator:
     ) -> Work | Any:
         """Copies the root's tensors to every rank."""
         return self._enter(
-            self, "broadcast", "sum", algorithm, None, root, lane, tensors, None, None, async_op
+            "broadcast", "sum", algorithm, None, root, lane, tensors, None, None, async_op
         )
 
     def reduce(
@@ -173,9 +128,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Leaves the reduction on the root. The other ranks' tensors stay as they are."""
-        return self._enter(
-            self, "reduce", op, algorithm, None, root, lane, tensors, None, None, async_op
-        )
+        return self._enter("reduce", op, algorithm, None, root, lane, tensors, None, None, async_op)
 
     def reduce_scatter(
         self,
@@ -189,7 +142,7 @@ class Communicator:
     ) -> Work | Any:
         """Reduces `input`, and leaves share r of the result in rank r's `output`."""
         return self._enter(
-            self, "reduce_scatter", op, algorithm, None, 0, lane, output, input, None, async_op
+            "reduce_scatter", op, algorithm, None, 0, lane, output, input, None, async_op
         )
 
     def all_gather(
@@ -203,7 +156,7 @@ class Communicator:
     ) -> Work | Any:
         """Fills `output` with every rank's `input`, in the order of the ranks."""
         return self._enter(
-            self, "all_gather", "sum", algorithm, None, 0, lane, output, input, None, async_op
+            "all_gather", "sum", algorithm, None, 0, lane, output, input, None, async_op
         )
 
     def barrier(
@@ -214,9 +167,7 @@ class Communicator:
             algorithm = "auto" if algorithm == "nccl" else algorithm
             if not async_op:
                 gpu.drain()
-        return self._enter(
-            self, "barrier", "sum", algorithm, None, 0, lane, None, None, None, async_op
-        )
+        return self._enter("barrier", "sum", algorithm, None, 0, lane, None, None, None, async_op)
 
     def close(self) -> None:
         """Waits for pending collectives, then frees everything. Later calls raise."""
@@ -234,7 +185,7 @@ class Communicator:
         self._close(error)
 
     def __repr__(self) -> str:
-        closed = ", closed" if self._paths.host is None else ""
+        closed = ", closed" if self._paths.is_closed else ""
         return f"<Communicator: rank {self._rank} of {self._world_size}{closed}>"
 
     def __reduce__(self) -> str:
@@ -252,85 +203,35 @@ class Communicator:
     ) -> Work | Any:
         """Adds `residuals` to the inputs, and leaves this call's rounding errors in them."""
         return self._enter(
-            self,
-            "all_reduce",
-            op,
-            "direct",
-            compression,
-            0,
-            lane,
-            tensors,
-            None,
-            residuals,
-            async_op,
+            "all_reduce", op, "direct", compression, 0, lane, tensors, None, residuals, async_op
         )
 
-    def _choose(self, nbytes: int) -> str:
-        """The algorithm that `auto` takes for an all-reduce on the host."""
-        return self._host().choose(nbytes)
-
-    def _abort(self, reason: str) -> None:
-        """Fails the communicator on all ranks."""
-        if self._paths.host is not None:
-            self._paths.host.abort(f"gave up: {reason}")
-
-    def _host(self) -> _core.Communicator:
-        return self._paths.host or _refuse_closed()
-
     def _close(self, cause: BaseException | None) -> None:
-        self._enter = _refuse_closed
+        self._enter = refuse_closed
         self._finalizer.detach()
         self._paths.close(cause)
 
-    # The entry calls these two.
 
-    def _check_options(
-        self,
-        collective: str,
-        op: object,
-        algorithm: object,
-        compression: object,
-        root: object,
-        lane: object,
-    ) -> _core.Request:
-        if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
-            op = op.op  # type: ignore[attr-defined]
-        if isinstance(op, dist.ReduceOp.RedOpType):
-            op = _TORCH_OPS.get(op.name, str(op))
-        algorithm = _options.check_choice("algorithm", algorithm, _options.ALGORITHMS)
-        return _core.Request(
-            collective,
-            _options.check_choice("op", op, _options.OPS),
-            algorithm,
-            _options.check_compression(compression, algorithm) or "none",
-            _options.check_integer("root", root, 0, self._world_size - 1),
-            _options.check_integer("lane", lane, 0, self._lanes - 1),
-        )
-
-    def _run_on_gpu(
-        self,
-        device: int,
-        request: _core.Request,
-        output: object,
-        shards: object,
-        residual: object,
-        async_op: bool,
-    ) -> Work | None:
-        paths = self._paths
-        with self._gpu_set_up:
-            if paths.gpu is None:
-                from bucketline._gpu import GpuPath
-
-                paths.gpu = GpuPath(
-                    host=self._host(),
-                    rank=self._rank,
-                    hosts=self._hosts,
-                    lanes=self._lanes,
-                    timeout=self._timeout,
-                    device=device,
-                    exchange=self._board.exchange,
-                )
-                paths.gpu_device = device
-        if device != paths.gpu_device:
-            raise ValueError(f"this communicator serves cuda:{paths.gpu_device}; got cuda:{device}")
-        return paths.gpu.run(request, output, shards, residual, async_op)
+def _check_options(
+    world_size: int,
+    lanes: int,
+    collective: str,
+    op: object,
+    algorithm: object,
+    compression: object,
+    root: object,
+    lane: object,
+) -> _core.Request:
+    if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
+        op = op.op  # type: ignore[attr-defined]
+    if isinstance(op, dist.ReduceOp.RedOpType):
+        op = _TORCH_OPS.get(op.name, str(op))
+    algorithm = _options.check_choice("algorithm", algorithm, _options.ALGORITHMS)
+    return _core.Request(
+        collective,
+        _options.check_choice("op", op, _options.OPS),
+        algorithm,
+        _options.check_compression(compression, algorithm) or "none",
+        _options.check_integer("root", root, 0, world_size - 1),
+        _options.check_integer("lane", lane, 0, lanes - 1),
+    )

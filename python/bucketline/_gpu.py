@@ -78,7 +78,7 @@ class GpuPath:
             host.run(_core.Request("barrier", "sum", "auto", "none", 0, lane), None, None, None)
             return exchange(text)
 
-        self._device = device
+        self.device = device
         self._native = _cuda.Communicator(
             host=host,
             rank=rank,
@@ -99,16 +99,16 @@ class GpuPath:
         async_op: bool,
     ) -> GpuWork | None:
         name = f"bucketline::{_cuda.COLLECTIVES[request.collective]}"
-        with torch.cuda.device(self._device), torch.cuda.nvtx.range(name):
+        with torch.cuda.device(self.device), torch.cuda.nvtx.range(name):
             stream = torch.cuda.current_stream().cuda_stream
             ticket = self._native.submit(request, output, shards, residual, stream)
             if async_op:
-                return GpuWork(self._native, ticket, self._device)
+                return GpuWork(self._native, ticket, self.device)
             self._native.wait(ticket, stream)
             return None
 
     def drain(self) -> None:
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self.device):
             self._native.drain()
 
     def close(self, abort: bool) -> None:

@@ -27,12 +27,12 @@ def _route_tensors_to_gpu(comm):
     """Hands every call but a barrier on, as the native entry does for CUDA tensors."""
     native_entry = comm._enter
 
-    def enter(self, *call):
+    def enter(*call):
         options, tensors_and_async_op = call[:6], call[6:]
         if options[0] == "barrier":
-            return native_entry(self, *call)
-        request = self._check_options(*options)
-        return self._run_on_gpu(_CPU_AS_A_DEVICE, request, *tensors_and_async_op)
+            return native_entry(*call)
+        request = comm._check_options(*options)
+        return comm._paths.run_on_gpu(_CPU_AS_A_DEVICE, request, *tensors_and_async_op)
 
     comm._enter = enter
 

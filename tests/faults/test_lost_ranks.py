@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from fault_cases import CULPRIT, RANKS, everywhere, expect_failure, stepper
 
-from bucketline import CollectiveTimeout, Communicator, Error, PeerError, _communicator, _rendezvous
+from bucketline import CollectiveTimeout, Communicator, Error, PeerError, _paths, _rendezvous
 from ranks import run_ranks
 
 
@@ -104,7 +104,7 @@ def _after_a_failure(transport):
     tensors = [torch.ones(300_000) for _ in range(4)]
     if comm.rank == CULPRIT:
         dist.barrier()
-        comm._abort("testing")
+        comm._paths.abort("testing")
     else:
         works = [comm.all_reduce(each, lane=i % 2, async_op=True) for i, each in enumerate(tensors)]
         dist.barrier()
@@ -163,7 +163,7 @@ def _raises_while_a_thread_waits():
                 target=expect_failure, args=(comm.barrier, Error, "oops", [1])
             )
             waiter.start()
-            while not comm._host().is_busy():
+            while not comm._paths.host.is_busy():
                 time.sleep(0.01)
             raise ZeroDivisionError("oops")
         waiter.join()
@@ -190,7 +190,7 @@ def test_a_normal_exit_waits_for_what_is_pending():
 
 
 def _drops_an_unmatched_call():
-    _communicator._UNATTENDED_TIMEOUT = 1.0
+    _paths._UNATTENDED_TIMEOUT = 1.0
     comm = Communicator()
     if comm.rank == 0:
         comm.barrier(async_op=True)

@@ -61,7 +61,7 @@ class Driver:
             return self._receive(bucket)
         except BaseException as error:
             # The other ranks would wait for the rest of this pass until the timeout.
-            self.communicator._abort(f"{type(error).__name__} in the comm hook: {error}")
+            self.communicator._paths.abort(f"{type(error).__name__} in the comm hook: {error}")
             self._backward, self._has_failed = None, True
             raise
 
@@ -83,7 +83,7 @@ class Driver:
     def close(self) -> None:
         """Raises a failure only if no backward pass has, which is so for the last step's."""
         if self._backward is not None:
-            self.communicator._abort("closed in the middle of a backward pass")
+            self.communicator._paths.abort("closed in the middle of a backward pass")
         if self._pipeline is not None:
             self._pipeline.remove_hooks()
         known = (Error,) if self._has_failed or self._backward is not None else ()

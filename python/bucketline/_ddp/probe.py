@@ -47,7 +47,7 @@ def probe(
         # The others would cost device memory for their connections, and NCCL's own is the faster.
         algorithms = ["nccl"]
     else:
-        favourite = communicator._choose(largest)
+        favourite = communicator._paths.host.choose(largest)
         algorithms = sorted(_options.HOST_ALGORITHMS, key=lambda name: name != favourite)
 
     # What training will use comes first and gets the most time, as its curve has to go furthest.

@@ -15,7 +15,7 @@ _PROBE_BYTES = 8 << 20
 
 def survey(group: dist.ProcessGroup) -> dict[str, list[dict[str, Any]]]:
     with Communicator(group, lanes=1) as comm:
-        hosts = comm._hosts
+        hosts = comm._paths.hosts
         line = sorted(range(comm.world_size), key=hosts.__getitem__)
         pairs = list(zip(line, line[1:] + line[:1], strict=True)) if len(line) > 1 else []
         # One link at a time, so that none slows another.
@@ -38,7 +38,7 @@ def survey(group: dist.ProcessGroup) -> dict[str, list[dict[str, Any]]]:
                 "address": place.ip or None,
                 "transports": sorted({transport(rank, other) for other in line if other != rank}),
             }
-            for rank, place in enumerate(comm._places)
+            for rank, place in enumerate(comm._paths.places)
         ],
         "links": [
             {
