@@ -12,6 +12,7 @@ class SimulatedLink:
     """Stands in for the communicator, the control messages and the clock at once."""
 
     world_size = 4
+    _paths = mock.Mock(**{"host.choose.return_value": "direct"})
 
     def __init__(self, latency, rate):
         self.latency, self.rate, self.now = latency, rate, 0.0
@@ -30,9 +31,6 @@ class SimulatedLink:
 
     def monotonic(self):
         return self.now
-
-    def _choose(self, size):
-        return "direct"
 
 
 @pytest.mark.parametrize("latency", [5e-6, 1e-3, 50e-3])

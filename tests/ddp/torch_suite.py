@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
-from bucketline._ddp.owner import calls_a_hook
+from bucketline._ddp.finding import calls_a_hook
 
 
 class OnTheCpu(torch.overrides.TorchFunctionMode):

@@ -7,6 +7,7 @@ from planning_cases import line, linear, plan, random_case, step_of, workload
 from bucketline._planning import (
     PLAN_NAMES,
     Network,
+    bytes_sent,
     encoded_bytes,
     make_plan,
     predict,
@@ -42,7 +43,7 @@ def test_groups_queue_for_their_lane():
     ]
     assert [seconds for _, seconds in result.critical_path] == approx([2, 1, 8, 1])
     assert (result.hook_bound, result.limit) == approx((2 + 1 + 6 + 1, 7))
-    assert (result.collectives, result.bytes_sent) == (2, 60)
+    assert (result.collectives, bytes_sent(APART, MODEL.buckets)) == (2, 60)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bucketline import _text
 from bucketline._planning import Prediction, what_would_help
 from bucketline._planning.comparison import Comparison
 
@@ -41,7 +42,7 @@ def as_text(comparisons: Sequence[Comparison], conditions: str) -> str:
     last = comparisons[-1]
     workload = last.workload
     lines = [
-        f"{workload.model}: {_size(workload.bytes)} of gradients in {len(workload.buckets):,} "
+        f"{workload.model}: {_text.size(workload.bytes)} of gradients in {len(workload.buckets):,} "
         f"{'layers' if workload.forward_by_bucket else 'buckets'}; forward "
         f"{_time(workload.forward)} ms, backward {_time(workload.backward)} ms, "
         f"update {_time(workload.rest)} ms",
@@ -55,7 +56,7 @@ def as_text(comparisons: Sequence[Comparison], conditions: str) -> str:
             "",
         ]
     ranks = last.network.ranks
-    lines += [f"On {ranks:,} rank{'s' * (ranks > 1)}:", *_plans(last), ""]
+    lines += [f"On {_text.count(ranks, 'rank')}:", *_plans(last), ""]
     if ranks > 1:
         lines += ["The groups of auto:", *_groups(last), ""]
     path = ", ".join(f"{kind} {_time(seconds)} ms" for kind, seconds in last.auto.critical_path)
@@ -75,7 +76,7 @@ def _scaling(comparisons: Sequence[Comparison]) -> list[str]:
         steps = [prediction.step for prediction in each.predictions.values()]
         times = map(_time, (*steps, each.auto.hook_bound, each.auto.limit))
         rows.append([f"{each.network.ranks:,}", *times, f"{each.auto.efficiency:.0%}"])
-    return _table(rows)
+    return _text.table(rows)
 
 
 def _plans(comparison: Comparison) -> list[str]:
@@ -86,25 +87,17 @@ def _plans(comparison: Comparison) -> list[str]:
     auto = comparison.auto
     for name, step in (("hook bound", auto.hook_bound), ("limit", auto.limit)):
         rows.append([name, _time(step), _time(step - auto.compute), "", ""])
-    return _table(rows)
+    return _text.table(rows)
 
 
 def _groups(comparison: Comparison) -> list[str]:
     buckets, groups = comparison.workload.buckets, comparison.plans["auto"].groups
     rows = [["leaves after", "at ms", "size", "lane", "algorithm"]]
     for group in groups[:_GROUPS_LISTED]:
-        last, size = buckets[group.buckets[-1]], _size(group.bytes(buckets))
+        last, size = buckets[group.buckets[-1]], _text.size(group.bytes(buckets))
         rows.append([last.name, _time(last.ready), size, str(group.lane), group.algorithm])
     left_out = len(groups) - _GROUPS_LISTED
-    return _table(rows) + [f"  and {left_out:,} more, which --json lists"] * (left_out > 0)
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip()
-        for row in rows
-    ]
+    return _text.table(rows) + [f"  and {left_out:,} more, which --json lists"] * (left_out > 0)
 
 
 def _ms(seconds: float) -> float:
@@ -113,10 +106,3 @@ def _ms(seconds: float) -> float:
 
 def _time(seconds: float) -> str:
     return f"{seconds * 1e3:,.2f}"
-
-
-def _size(size: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> power:
-            return f"{size / (1 << power):,.1f} {unit}"
-    return f"{size} B"

@@ -1,18 +1,17 @@
 """What the hook needs to know about the DDP module that calls it.
 
-All reading of DDP's private attributes is here. None of the reducer's or its logger's methods may
-be used: the reducer holds its lock while it calls the hook.
+Only this module and `finding` read DDP's private attributes. None of the reducer's or its logger's
+methods may be used: the reducer holds its lock while it calls the hook.
 """
 
-import gc
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from bucketline._ddp.finding import find_ddp, uncompiled
 from bucketline._ddp.layout import Contents
 from bucketline._ddp.settings import Settings
 from bucketline._planning import Profile
@@ -97,65 +96,9 @@ class Owner:
         return Contents(key, tuple(parameters), tuple(self._names[each] for each in key))
 
 
-def uncompiled(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module)
-
-
 def has_joined() -> bool:
     """Whether the hook is being called for a rank that ran out of inputs under `join()`."""
     return torch._C._current_graph_task_id() == -1
-
-
-def registered_states(ddp: DistributedDataParallel) -> list[object]:
-    return [state for _, state in getattr(ddp, "_comm_hooks", ())]
-
-
-def calls_a_hook(ddp: DistributedDataParallel) -> bool:
-    """False for a copy, which lists its original's hooks but calls none. Not for use in a hook."""
-    return hasattr(ddp, "reducer") and bool(ddp._get_ddp_logging_data().get("comm_hook"))
-
-
-def find_ddp(parameters: Sequence[torch.Tensor], state: object = None) -> DistributedDataParallel:
-    """The DDP module with a comm hook around `parameters`, by preference the one with `state`.
-
-    `register_comm_hook` tells a hook nothing about its module, yet the process group, the join
-    mode and the number of parameters all decide what the right result is.
-    """
-    wanted = set(map(id, parameters))
-    found = [
-        ddp
-        for ddp in _all_ddp_modules()
-        if registered_states(ddp) and wanted <= set(map(id, ddp.module.parameters()))
-    ]
-    if not found:
-        raise RuntimeError(
-            "comm_hook was called by something other than DistributedDataParallel; "
-            "use bucketline.attach(ddp)"
-        )
-    return max(found, key=lambda ddp: any(each is state for each in registered_states(ddp)))
-
-
-def _all_ddp_modules() -> list[DistributedDataParallel]:
-    classes = set(_with_subclasses(DistributedDataParallel))
-
-    def search() -> list[DistributedDataParallel]:
-        return [each for each in gc.get_referrers(*classes) if type(each) in classes]
-
-    if found := search():
-        return found
-    # The collector does not list what gc.freeze() has set aside.
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    found = search()
-    if was_frozen:
-        gc.freeze()
-    return found
-
-
-def _with_subclasses(cls: type[object]) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _with_subclasses(subclass)
 
 
 def _check_supported(ddp: DistributedDataParallel) -> None:

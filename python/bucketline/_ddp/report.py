@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from bucketline import _planning
+from bucketline import _planning, _text
 from bucketline._ddp.layout import Layout
 from bucketline._ddp.recorder import Recorder
 from bucketline._planning import Plan, Profile
@@ -36,15 +36,15 @@ class Report:
 
     def __str__(self) -> str:
         if self.plan is None:
-            return f"Bucketline after {_count(self.steps, 'step')}: no plan yet"
-        lanes = _count(len({group.lane for group in self.groups}), "lane")
-        collectives = _count(self.collectives_per_step, "collective")
+            return f"Bucketline after {_text.count(self.steps, 'step')}: no plan yet"
+        lanes = _text.count(len({group.lane for group in self.groups}), "lane")
+        collectives = _text.count(self.collectives_per_step, "collective")
         measured, predicted = _ms(self.measured_step_ms), _ms(self.predicted_step_ms)
         rows = [
-            ("plan", f"{self.plan}: {_count(len(self.groups), 'group')} on {lanes}"),
+            ("plan", f"{self.plan}: {_text.count(len(self.groups), 'group')} on {lanes}"),
             ("step", f"{measured} measured, {predicted} predicted"),
             ("exposed", f"{_ms(self.exposed_ms)} a step spent waiting for gradients"),
-            ("sent", f"{_size(self.bytes_per_step)} a step, in {collectives}"),
+            ("sent", f"{_text.size(self.bytes_per_step)} a step, in {collectives}"),
             ("bottleneck", self.bottleneck or "not known yet"),
         ]
         for options, step in self.step_ms_with.items():
@@ -53,11 +53,11 @@ class Report:
         for number, group in enumerate(self.groups[:_MOST_GROUPS_SHOWN]):
             more = len(group.parameters) - 1
             held = group.parameters[0] + (f" and {more} more" if more else "")
-            how = f"{_size(group.bytes):>10}  lane {group.lane}  {group.algorithm:<16}"
+            how = f"{_text.size(group.bytes):>10}  lane {group.lane}  {group.algorithm:<16}"
             rows.append((f"group {number}", f"{how}  {held}"))
         if len(self.groups) > _MOST_GROUPS_SHOWN:
             rows.append(("", f"and {len(self.groups) - _MOST_GROUPS_SHOWN} more"))
-        title = f"Bucketline after {_count(self.steps, 'step')}"
+        title = f"Bucketline after {_text.count(self.steps, 'step')}"
         return "\n".join([title, *(f"  {label:<12}{text}" for label, text in rows)])
 
 
@@ -78,12 +78,6 @@ def make_report(
         )
         for group in plan.groups
     )
-    sent = sum(
-        _planning.encoded_bytes(
-            group.bytes(buckets), buckets[group.buckets[0]].dtype, plan.compression
-        )
-        for group in plan.groups
-    )
     ran = recorder.under(plan)
     measured, exposed = recorder.typical(ran)
     prediction, others = None, {}
@@ -99,19 +93,11 @@ def make_report(
         measured_step_ms=measured * 1e3 if measured else None,
         exposed_ms=exposed * 1e3 if measured else None,
         collectives_per_step=ran[-1].collectives if ran else len(groups),
-        bytes_per_step=sent,
+        bytes_per_step=_planning.bytes_sent(plan, buckets),
         bottleneck=prediction.bottleneck if prediction else None,
         step_ms_with={options: step * 1e3 for options, step in others.items()},
     )
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _ms(value: float | None) -> str:
     return "not yet" if value is None else f"{value:,.2f} ms"
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"

@@ -17,8 +17,9 @@ from bucketline._ddp import timeline
 from bucketline._ddp.checkpoint import Checkpoint
 from bucketline._ddp.compiler import never_compiled
 from bucketline._ddp.driver import Driver
+from bucketline._ddp.finding import find_ddp
 from bucketline._ddp.forward import ForwardWatch
-from bucketline._ddp.owner import PYTHON_REDUCER, Owner, find_ddp
+from bucketline._ddp.owner import PYTHON_REDUCER, Owner
 from bucketline._ddp.report import Report, make_report
 from bucketline._ddp.settings import Settings
 

@@ -15,7 +15,6 @@ from bucketline._ddp.probe import probe
 from bucketline._ddp.recorder import Recorder, Step
 from bucketline._ddp.settings import Settings
 from bucketline._planning import Network, Plan, Profile, Workload
-from bucketline._planning.costs import Costs
 
 _LOG = logging.getLogger("bucketline")
 
@@ -27,9 +26,7 @@ _TIMING_FREE = ("wfbp", "single")  # their groups are known from the first step
 
 
 class _Phase(enum.Enum):
-    PROFILING = (
-        enum.auto()
-    )  # timing compute, with all sending held to the end where that is allowed
+    PROFILING = enum.auto()  # timing compute, with sending held to the end where that is allowed
     TRYING = enum.auto()  # timing a first plan, to see what overlap costs
     WATCHING = enum.auto()
     FIXED = enum.auto()
@@ -156,11 +153,8 @@ class Tuner:
 
     def _end_trial(self, staleness: int) -> None:
         assert self._network is not None
-        costs, buckets = Costs(self._network, None, self.plan.compression), self._workload.buckets
-        sending = sum(
-            costs.of(group.bytes(buckets), buckets[group.buckets[0]].dtype, group.algorithm).total
-            for group in self.plan.groups
-        )
+        costs = _planning.group_costs(self.plan, self._workload.buckets, self._network)
+        sending = sum(cost.total for cost in costs)
         beside = [step for step in self._recorder.timed(_MEASURED_STEPS) if not step.staleness]
         self._set_slowdowns(
             *measuring.measure_interference(self._control, self._steps_alone, beside, sending)

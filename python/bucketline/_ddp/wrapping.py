@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketline._ddp import owner
+from bucketline._ddp import finding
 from bucketline._ddp.state import HookState, comm_hook
 
 # Fine enough for any plan, yet biases and norms ride with their neighbours: each bucket costs a
@@ -26,7 +26,7 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module; got {type(module).__name__}")
-    if isinstance(owner.uncompiled(module), DistributedDataParallel):
+    if isinstance(finding.uncompiled(module), DistributedDataParallel):
         raise TypeError("this is a DDP module already; call bucketline.attach(ddp) instead")
     for_hook, for_ddp = split_options(options)
     if unknown := for_ddp.keys() - inspect.signature(DistributedDataParallel).parameters.keys():
@@ -48,10 +48,10 @@ def attach(ddp: torch.nn.Module, **options: Any) -> HookState:
 def state_of(ddp: torch.nn.Module) -> HookState:
     """The state of the hook that this DDP module calls."""
     module = _as_ddp(ddp, "state_of")
-    states = [each for each in owner.registered_states(module) if isinstance(each, HookState)]
+    states = [each for each in finding.registered_states(module) if isinstance(each, HookState)]
     if not states:
         raise ValueError("this DDP module lacks Bucketline's hook; call bucketline.attach(ddp)")
-    if states[-1]._driver is None and not owner.calls_a_hook(module):
+    if states[-1]._driver is None and not finding.calls_a_hook(module):
         raise ValueError("a copy of a DDP module calls no comm hook; call bucketline.attach(copy)")
     return states[-1]
 
@@ -67,7 +67,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 
 def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     """Connects at once, so that whatever is wrong is raised here and not in the first step."""
-    if owner.calls_a_hook(ddp):
+    if finding.calls_a_hook(ddp):
         raise ValueError("this DDP module has a comm hook already, and DDP allows only one")
     state._connect(ddp)
     ddp.register_comm_hook(state, comm_hook)
@@ -77,7 +77,7 @@ def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
 
 
 def _as_ddp(module: object, function: str) -> DistributedDataParallel:
-    ddp = owner.uncompiled(module)
+    ddp = finding.uncompiled(module)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
             f"{function} takes a DistributedDataParallel module; got {type(ddp).__name__}. For a "

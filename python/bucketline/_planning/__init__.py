@@ -3,7 +3,7 @@
 Times are in seconds and sizes in bytes. docs/planning.md gives the model.
 """
 
-from bucketline._planning.costs import encoded_bytes
+from bucketline._planning.costs import bytes_sent, encoded_bytes, group_costs
 from bucketline._planning.network import Curve, Interference, Network
 from bucketline._planning.plan import Group, Plan
 from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
@@ -33,8 +33,10 @@ __all__ = [
     "Prediction",
     "Profile",
     "Workload",
+    "bytes_sent",
     "encoded_bytes",
     "format_profile",
+    "group_costs",
     "lane_track",
     "load_profile",
     "make_plan",

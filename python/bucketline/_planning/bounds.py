@@ -14,7 +14,7 @@ class Bounds(NamedTuple):
 
 
 def bounds(workload: Workload, network: Network, compression: str | None = None) -> Bounds:
-    # Over a large size, so that each bucket is not charged for a part-filled int8 block.
+    # Over a large size, so that each bucket is not charged for a part-filled int8 cell.
     sample = 1 << 30
     per_byte = _least_per_byte(network, compression)
     wire = end = 0.0

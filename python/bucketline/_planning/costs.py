@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bucketline._planning.network import Curve, Network
-from bucketline._planning.workload import NUMBER_BYTES
+from bucketline._planning.plan import Plan
+from bucketline._planning.workload import NUMBER_BYTES, Bucket
 
 Floats = NDArray[np.float64]
 _Size = TypeVar("_Size", int, Floats)
 
 _LARGEST = 1 << 62
-_INT8_BLOCK = 256
+_INT8_CELL = 256
 _INT8_SCALE_BYTES = 4
 
 
@@ -25,7 +26,7 @@ def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
         return size
     numbers = -(-size // NUMBER_BYTES[dtype])
     if compression == "int8":
-        return numbers + _INT8_SCALE_BYTES * -(-numbers // _INT8_BLOCK)
+        return numbers + _INT8_SCALE_BYTES * -(-numbers // _INT8_CELL)
     return numbers * 2
 
 
@@ -96,6 +97,22 @@ class Costs:
         total = curve(sent)
         transfer = min(total, sent * curve.per_byte)
         return Cost(algorithm, total - transfer, transfer)
+
+
+def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
+    """The gradients of one step, after compression."""
+    return sum(
+        encoded_bytes(group.bytes(buckets), group.dtype(buckets), plan.compression)
+        for group in plan.groups
+    )
+
+
+def group_costs(plan: Plan, buckets: Sequence[Bucket], network: Network) -> list[Cost]:
+    costs = Costs(network, compression=plan.compression)
+    return [
+        costs.of(group.bytes(buckets), group.dtype(buckets), group.algorithm)
+        for group in plan.groups
+    ]
 
 
 def _usable_curves(

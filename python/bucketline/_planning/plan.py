@@ -25,6 +25,9 @@ class Group:
     def bytes(self, buckets: Sequence[Bucket]) -> int:
         return sum(buckets[index].bytes for index in self.buckets)
 
+    def dtype(self, buckets: Sequence[Bucket]) -> str:
+        return buckets[self.buckets[0]].dtype
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 
 from bucketline._planning.bounds import bounds
-from bucketline._planning.costs import encoded_bytes
 from bucketline._planning.hosts import Hosts
 from bucketline._planning.network import Network
 from bucketline._planning.plan import Group, Plan
@@ -27,7 +26,6 @@ class Prediction:
     hook_bound: float
     limit: float
     collectives: int
-    bytes_sent: int  # the gradients of one step, after compression
     bottleneck: str
     wire_bound: bool
     critical_path: tuple[Stretch, ...]
@@ -67,7 +65,6 @@ def predict(
             else f"late gradients: what leaves near the end of backward costs {share} of the step"
         ),
     }
-    buckets = workload.buckets
     return Prediction(
         step=step,
         compute=compute,
@@ -76,10 +73,6 @@ def predict(
         hook_bound=max(least.hook, compute),
         limit=max(least.limit, compute),
         collectives=len(plan.groups),
-        bytes_sent=sum(
-            encoded_bytes(group.bytes(buckets), buckets[group.buckets[0]].dtype, plan.compression)
-            for group in plan.groups
-        ),
         bottleneck=sentences[cause],
         wire_bound=cause == "transfer",
         critical_path=simulation.critical_path(),

@@ -7,7 +7,7 @@ A rank fetches its next batch while it computes on this one.
 
 from dataclasses import dataclass, field
 
-from bucketline._planning.costs import Costs
+from bucketline._planning.costs import group_costs
 from bucketline._planning.hosts import Hosts, RankClass
 from bucketline._planning.network import Network
 from bucketline._planning.plan import Plan
@@ -41,11 +41,7 @@ class TrainingGraph:
         self._by_layer = by_layer
         self._ranks = [_Rank(kind) for kind in hosts.classes(network.ranks)]
         self._lane_tails: list[dict[int, Task]] = []  # by step
-        costs, buckets = Costs(network, compression=plan.compression), workload.buckets
-        self.costs = [
-            costs.of(group.bytes(buckets), buckets[group.buckets[0]].dtype, group.algorithm)
-            for group in plan.groups
-        ]
+        self.costs = group_costs(plan, workload.buckets, network)
 
     def add_step(self) -> None:
         self.steps.append(Step())

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
 from bucketline._ddp import HookState
-from bucketline._ddp.owner import registered_states, uncompiled
+from bucketline._ddp.finding import registered_states, uncompiled
 from bucketline._ddp.wrapping import FINE_BUCKET_CAP_MB, register
 
 __all__ = ["attach"]
