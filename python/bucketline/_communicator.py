@@ -34,6 +34,8 @@ class Communicator:
     `wait()` and `is_completed()`, and its tensors belong to the collective until then.
     """
 
+    __module__ = "bucketline"
+
     def __init__(
         self,
         process_group: dist.ProcessGroup | None = None,

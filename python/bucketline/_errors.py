@@ -21,3 +21,8 @@ class MismatchError(Error):
 
 class CollectiveTimeout(Error):
     """Nothing moved for as long as the timeout."""
+
+
+# Tracebacks and pickles then give the public name.
+for _kind in (Error, PeerError, MismatchError, CollectiveTimeout):
+    _kind.__module__ = "bucketline"

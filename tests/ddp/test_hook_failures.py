@@ -113,6 +113,7 @@ def _dead_pass_unseen():
         ddp.reducer._reset_state()
         ddp.zero_grad()
         loss = loss_of(ddp.forward, 0)
+        dist.barrier()  # or a rank could hear of the other's giving up in an earlier step
         if plan == "single":
             loss.backward()
             assert_same_on_all_ranks(gradients(ddp))

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,6 +99,7 @@ def _copies():
     train(ddp, 3)
     state, file = bucketline.state_of(ddp), io.BytesIO()
     torch.save(ddp, file)
+    assert b"bucketline._" not in file.getvalue()
     for twin in (copy.deepcopy(ddp), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         expected = train(DistributedDataParallel(copy.deepcopy(ddp.module)), 2)
         with watching_all_reduces() as calls:
@@ -118,6 +120,20 @@ def _copies():
 
 def test_a_copy_of_the_module_leaves_the_original_alone():
     run_ranks(2, _copies)
+
+
+def test_a_state_pickled_by_version_1_still_loads():
+    """The sample has the options below, and has loaded hook_state_v1.pt."""
+    samples = Path(__file__).parents[1] / "samples"
+    options = {"staleness": 1, "compression": "int8", "lanes": 3}
+    fresh = bucketline.HookState(plan=samples / "profile-v1.json", **options)
+    state = torch.load(samples / "pickled_hook_state_v1.pt", weights_only=False)
+    assert state._settings == fresh._settings
+    saved = torch.load(samples / "hook_state_v1.pt")
+    for part in ("pending", "residuals"):
+        assert_close(state.state_dict()[part], saved[part])
+    with pytest.raises(ValueError, match="pickled by a newer Bucketline"):
+        fresh.__setstate__(state.__getstate__() | {"version": 2})
 
 
 def _refusals():

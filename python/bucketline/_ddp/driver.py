@@ -65,15 +65,12 @@ class Driver:
             self._backward, self._has_failed = None, True
             raise
 
-    def forget_dead_pass(self) -> None:
-        """Clears up after a backward pass that ended midway, once DDP has agreed to go on."""
-        backward, self._backward = self._backward, None
-        if backward is not None and backward.sent:
-            # Where the ranks got unequally far, a barrier meets an all-reduce and reports it.
-            lanes = range(self.tuner.plan.lanes)
-            for work in [self.communicator.barrier(lane=lane, async_op=True) for lane in lanes]:
-                work.wait()
-            self._sender.wait()
+    def begin_forward(self) -> None:
+        self.recorder.begin_forward()
+
+    def end_forward(self) -> None:
+        self._forget_dead_pass()
+        self.recorder.end_forward()
 
     def flush(self) -> None:
         self._sender.wait()
@@ -153,6 +150,16 @@ class Driver:
             self._send(backward, Group((index,), 0, self._settings.only_algorithm or "auto"), False)
         self._sender.wait()
         backward.complete(backward.buffers)
+
+    def _forget_dead_pass(self) -> None:
+        """Clears up after a backward pass that ended midway, once DDP has agreed to go on."""
+        backward, self._backward = self._backward, None
+        if backward is not None and backward.sent:
+            # Where the ranks got unequally far, a barrier meets an all-reduce and reports it.
+            lanes = range(self.tuner.plan.lanes)
+            for work in [self.communicator.barrier(lane=lane, async_op=True) for lane in lanes]:
+                work.wait()
+            self._sender.wait()
 
     def _restart(self, dead: Backward) -> None:
         if dead.sent:

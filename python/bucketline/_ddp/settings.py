@@ -1,10 +1,13 @@
 """The hook's options, checked."""
 
+import dataclasses
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -54,6 +57,20 @@ class Settings:
         )
         settings._check_deterministic()
         return settings
+
+    def to_dict(self) -> dict[str, Any]:
+        """A saved plan becomes its profile's text."""
+        options = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        if not isinstance(self.plan, str):
+            options["plan"] = _planning.format_profile(self.plan)
+        return options
+
+    @staticmethod
+    def from_dict(options: Mapping[str, Any]) -> "Settings":
+        plan = options["plan"]
+        if plan not in _planning.PLAN_NAMES:
+            plan = _planning.parse_profile(plan, "the pickled profile")
+        return Settings(**{**options, "plan": plan})
 
     @cached_property
     def is_deterministic(self) -> bool:

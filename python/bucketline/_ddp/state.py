@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from bucketline import _planning
 from bucketline._ddp import timeline
@@ -18,10 +19,12 @@ from bucketline._ddp.checkpoint import Checkpoint
 from bucketline._ddp.compiler import never_compiled
 from bucketline._ddp.driver import Driver
 from bucketline._ddp.finding import find_ddp
-from bucketline._ddp.forward import ForwardWatch
+from bucketline._ddp.forward import watch_forward
 from bucketline._ddp.owner import PYTHON_REDUCER, Owner
 from bucketline._ddp.report import Report, make_report
 from bucketline._ddp.settings import Settings
+
+_PICKLE_VERSION = 1
 
 
 class HookState:
@@ -31,6 +34,7 @@ class HookState:
     `process_group` defaults to DDP's. No method is a collective, so one rank may call it alone.
     """
 
+    __module__ = "bucketline"
     _is_closed: bool
 
     def __init__(
@@ -117,14 +121,22 @@ class HookState:
             return
         self._is_closed = True
         if self._driver is not None:
-            self._watch.stop()
+            for handle in self._forward_hooks:
+                handle.remove()
             self._driver.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"settings": dataclasses.replace(self._settings), "state": self.state_dict()}
+        # Plain data, since users keep pickles, and private classes may change.
+        return {
+            "version": _PICKLE_VERSION,
+            "options": self._settings.to_dict(),
+            "state": self.state_dict(),
+        }
 
     def __setstate__(self, copied: Mapping[str, Any]) -> None:
-        self._reset(copied["settings"], None)
+        if copied["version"] > _PICKLE_VERSION:
+            raise ValueError("this HookState was pickled by a newer Bucketline; upgrade this one")
+        self._reset(Settings.from_dict(copied["options"]), None)
         self.load_state_dict(copied["state"])
 
     def _reset(self, settings: Settings, process_group: dist.ProcessGroup | None) -> None:
@@ -132,7 +144,7 @@ class HookState:
         self._process_group = process_group
         self._loaded = Checkpoint()  # until there is a driver to take it
         self._driver: Driver | None = None
-        self._watch = ForwardWatch()
+        self._forward_hooks: list[RemovableHandle] = []
         self._is_closed = False
 
     def _connect(self, ddp: DistributedDataParallel) -> Driver:
@@ -141,7 +153,7 @@ class HookState:
         self._loaded.check_fits(owner)
         driver = Driver(owner, self._settings, self._process_group)
         driver.load(self._loaded)
-        self._watch.start(ddp, driver)
+        self._forward_hooks = watch_forward(ddp, driver)
         self._driver, self._loaded = driver, Checkpoint()
         return driver
 
@@ -159,3 +171,6 @@ def comm_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torc
             raise ValueError(PYTHON_REDUCER)
         driver = state._connect(find_ddp(bucket.parameters(), state))
     return driver.receive(bucket)
+
+
+comm_hook.__module__ = "bucketline"
