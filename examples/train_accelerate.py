@@ -23,7 +23,7 @@ accelerator = Accelerator(
 )
 model = LanguageModel(width=128, layers=2)
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-3))
-state = bucketline.attach(model) if accelerator.num_processes > 1 else None
+state = bucketline.attach(model)
 
 batches = Text(None, accelerator.device).batches(4, seed=accelerator.process_index)
 for windows in itertools.islice(batches, 2 * steps):
@@ -34,6 +34,5 @@ for windows in itertools.islice(batches, 2 * steps):
         optimizer.zero_grad()
 
 accelerator.print(f"final loss {loss.item():.3f}")
-if state is not None:
-    accelerator.print(state.report())
+accelerator.print(state.report())
 accelerator.end_training()

@@ -60,8 +60,38 @@ def test_wrap_and_attach_say_what_they_take():
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         bucketline.wrap(Mlp)
     for function in (bucketline.attach, bucketline.state_of):
+        with pytest.raises(TypeError, match="takes a DistributedDataParallel module; got list"):
+            function([])
+
+
+def _not_ddp():
+    for function in (bucketline.attach, bucketline.state_of):
         with pytest.raises(TypeError, match=r"got Mlp.*bucketline\.wrap\(module\)"):
             function(Mlp())
+    with pytest.raises(TypeError, match=r"got ModuleDict\. Pass its submodule student"):
+        bucketline.attach(torch.nn.ModuleDict({"student": DistributedDataParallel(Mlp())}))
+
+
+def test_among_several_processes_a_plain_module_is_refused(monkeypatch):
+    run_ranks(2, _not_ddp)
+    # As under torchrun, before the process group exists.
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(TypeError, match="once the process group exists"):
+        bucketline.attach(Mlp())
+
+
+def test_on_one_process_a_plain_module_gets_a_warning_and_an_idle_state(tmp_path, caplog):
+    model = Mlp()
+    with pytest.warns(UserWarning, match=r"stays idle.*got Mlp.*bucketline\.wrap\(module\)"):
+        state = bucketline.attach(model, staleness=1)
+    assert bucketline.state_of(model) is state
+    assert state.report().steps == 0 and "is idle" in str(state.report())
+    state.load_state_dict(state.state_dict())
+    state.save_profile(tmp_path / "profile.json")
+    assert "profile.json is not written" in caplog.text and not any(tmp_path.iterdir())
+    state.close()
+    with pytest.raises(ValueError, match="staleness must be"):
+        bucketline.attach(model, staleness=2)
 
 
 def test_a_state_that_never_ran_can_be_asked_and_closed(tmp_path):

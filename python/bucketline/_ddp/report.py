@@ -61,6 +61,11 @@ class Report:
         return "\n".join([title, *(f"  {label:<12}{text}" for label, text in rows)])
 
 
+class IdleReport(Report):
+    def __str__(self) -> str:
+        return "Bucketline is idle: one process without DDP has nothing to send"
+
+
 def make_report(
     steps: int, recorder: Recorder, layout: Layout, running: Plan, profile: Profile | None
 ) -> Report:

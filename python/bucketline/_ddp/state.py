@@ -1,6 +1,7 @@
 """The pair that `register_comm_hook` takes: a state and a hook."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -21,9 +22,10 @@ from bucketline._ddp.driver import Driver
 from bucketline._ddp.finding import find_ddp
 from bucketline._ddp.forward import watch_forward
 from bucketline._ddp.owner import PYTHON_REDUCER, Owner
-from bucketline._ddp.report import Report, make_report
+from bucketline._ddp.report import IdleReport, Report, make_report
 from bucketline._ddp.settings import Settings
 
+_LOG = logging.getLogger("bucketline")
 _PICKLE_VERSION = 1
 
 
@@ -36,6 +38,7 @@ class HookState:
 
     __module__ = "bucketline"
     _is_closed: bool
+    _is_idle: bool
 
     def __init__(
         self,
@@ -76,12 +79,15 @@ class HookState:
     def report(self) -> Report:
         """The plan and how it is doing. Print it, or read its fields."""
         if (driver := self._driver) is None:
-            return Report(self._loaded.steps)
+            return IdleReport() if self._is_idle else Report(self._loaded.steps)
         tuner = driver.tuner
         return make_report(driver.steps, driver.recorder, tuner.layout, tuner.plan, tuner.profile)
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Writes the measurements and the plan, for `plan=PATH` and `bucketline simulate`."""
+        if self._is_idle:
+            _LOG.warning("%s is not written: on one process nothing is measured", path)
+            return
         if self._driver is None or (profile := self._driver.tuner.profile) is None:
             raise RuntimeError("there is no profile yet; it is complete after 12 training steps")
         recorder = self._driver.recorder
@@ -145,7 +151,18 @@ class HookState:
         self._loaded = Checkpoint()  # until there is a driver to take it
         self._driver: Driver | None = None
         self._forward_hooks: list[RemovableHandle] = []
-        self._is_closed = False
+        self._is_closed = self._is_idle = False
+
+    def _stay_idle(self) -> None:
+        self._is_idle = True
+        _LOG.info("one process without DDP: there is nothing to send")
+
+    def _start_over(self, **changes: Any) -> None:
+        """Readies the state for another DDP module, with these options changed."""
+        loaded = self._loaded
+        self.close()
+        self._reset(dataclasses.replace(self._settings, **changes), self._process_group)
+        self._loaded = loaded
 
     def _connect(self, ddp: DistributedDataParallel) -> Driver:
         owner = Owner(ddp)

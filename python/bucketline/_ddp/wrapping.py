@@ -1,10 +1,14 @@
 """Puts the hook on a module in one call."""
 
 import inspect
+import os
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketline._ddp import finding
@@ -17,6 +21,8 @@ FINE_BUCKET_CAP_MB = 0.25
 _COMPILER_CAP_BYTES = 25 << 20
 
 _HOOK_OPTIONS = frozenset(inspect.signature(HookState).parameters) - {"process_group"}
+# Those that `attach` returned for plain modules, on one process.
+_IDLE_STATES: weakref.WeakKeyDictionary[torch.nn.Module, HookState] = weakref.WeakKeyDictionary()
 
 
 def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
@@ -41,12 +47,27 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
 
 
 def attach(ddp: torch.nn.Module, **options: Any) -> HookState:
-    """Gives the hook to an existing DDP module, compiled or not. All ranks call this together."""
-    return register(_as_ddp(ddp, "attach"), HookState(**options))
+    """Gives the hook to an existing DDP module, compiled or not. All ranks call this together.
+
+    On one process, where frameworks make no DDP module, a plain one gets a state that stays idle.
+    """
+    if not (_is_plain_module(ddp) and _is_only_process()):
+        return register(_as_ddp(ddp, "attach"), HookState(**options))
+    state = _IDLE_STATES[finding.uncompiled(ddp)] = HookState(**options)
+    state._stay_idle()
+    # Without Accelerate's mark, the process group may just not exist yet.
+    if not getattr(ddp, "_is_accelerate_prepared", False):
+        warnings.warn(
+            f"Bucketline stays idle: this is the only process, and {_not_ddp(ddp, 'attach')}",
+            stacklevel=2,
+        )
+    return state
 
 
 def state_of(ddp: torch.nn.Module) -> HookState:
     """The state of the hook that this DDP module calls."""
+    if _is_plain_module(ddp) and (idle := _IDLE_STATES.get(finding.uncompiled(ddp))):
+        return idle
     module = _as_ddp(ddp, "state_of")
     states = [each for each in finding.registered_states(module) if isinstance(each, HookState)]
     if not states:
@@ -76,12 +97,31 @@ def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     return state
 
 
+def _is_plain_module(module: object) -> bool:
+    inner = finding.uncompiled(module)
+    return isinstance(inner, torch.nn.Module) and not isinstance(inner, DistributedDataParallel)
+
+
+def _is_only_process() -> bool:
+    if dist.is_initialized():
+        return dist.get_world_size() == 1
+    return os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def _as_ddp(module: object, function: str) -> DistributedDataParallel:
     ddp = finding.uncompiled(module)
     if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(
-            f"{function} takes a DistributedDataParallel module; got {type(ddp).__name__}. For a "
-            "plain module use bucketline.wrap(module). Where a framework makes DDP only for "
-            f"several processes, call {function} after it has, and only then"
-        )
+        raise TypeError(_not_ddp(ddp, function))
     return ddp
+
+
+def _not_ddp(given: object, function: str) -> str:
+    parts = given.named_modules() if isinstance(given, torch.nn.Module) else ()
+    inside = [name for name, part in parts if isinstance(part, DistributedDataParallel)]
+    cure = (
+        f"Pass its submodule {inside[0]}"
+        if inside
+        else "For a plain module use bucketline.wrap(module) once the process group exists. "
+        f"Where a framework makes DDP, call {function} after it has"
+    )
+    return f"{function} takes a DistributedDataParallel module; got {type(given).__name__}. {cure}"

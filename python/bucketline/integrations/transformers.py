@@ -1,6 +1,5 @@
 """Bucketline for the Transformers Trainer: `attach(trainer)` before `trainer.train()`."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,11 @@ def attach(trainer: Trainer, **options: Any) -> HookState:
         )
     if any(isinstance(each, _Callback) for each in trainer.callback_handler.callbacks):
         raise ValueError("Bucketline is attached to this trainer already")
-    callback = _Callback(trainer, {"grad_scaler": trainer.accelerator.scaler, **options})
+    callback = _Callback(trainer, options)
     trainer.add_callback(callback)
     if trainer.args.ddp_bucket_cap_mb is None:
+        # A hyperparameter search makes a new accelerator from the arguments, for each trial.
+        vars(trainer.args).update(ddp_bucket_cap_mb=FINE_BUCKET_CAP_MB)
         trainer.accelerator.ddp_handler.bucket_cap_mb = FINE_BUCKET_CAP_MB
     return callback.hook_state
 
@@ -38,8 +39,7 @@ class _Callback(TrainerCallback):
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
         self.hook_state = HookState(**options)
         self._trainer = trainer
-        self._options = options
-        self._is_in_use = False
+        self._has_own_scaler = "grad_scaler" in options
         self._resumed: dict[str, Any] | None = None
         # Callbacks are not told a checkpoint's folder, so the state follows the optimizer's.
         self._save_optimizer = trainer._save_optimizer_and_scheduler
@@ -56,14 +56,10 @@ class _Callback(TrainerCallback):
                     f"Bucketline needs DDP, but the trainer runs a {type(ddp).__name__} on "
                     f"{self._trainer.args.world_size} processes; leave out FSDP and DeepSpeed"
                 )
-            logging.getLogger("bucketline").info("one process: there is nothing to send")
+            self.hook_state._stay_idle()
             return
         if self.hook_state not in registered_states(ddp):
-            if self._is_in_use:  # an earlier train() had another DDP module
-                self.hook_state.close()
-                self.hook_state = HookState(**self._options)
-            register(ddp, self.hook_state)
-            self._is_in_use = True
+            self._attach_to(ddp)
         resumed, self._resumed = self._resumed, None
         if resumed is not None:
             self.hook_state.load_state_dict(resumed)
@@ -71,9 +67,15 @@ class _Callback(TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.hook_state.flush()
 
+    def _attach_to(self, ddp: DistributedDataParallel) -> None:
+        """Each `train()` may bring another DDP module and another scaler."""
+        scaler = {} if self._has_own_scaler else {"grad_scaler": self._trainer.accelerator.scaler}
+        self.hook_state._start_over(**scaler)
+        register(ddp, self.hook_state)
+
     def _save(self, output_dir: str) -> None:
         self._save_optimizer(output_dir)
-        if not self._is_in_use:
+        if self.hook_state._driver is None:
             return
         state = self.hook_state.state_dict()
         # Only error feedback differs between ranks.
