@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -17,14 +18,20 @@ from bucketline._microbenchmark.case import Buffers, Case
 from bucketline._microbenchmark.sweep import Sweep, measure
 from ranks import run_ranks
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
-def _run(arguments, launcher=()):
+def _run(arguments, launcher=(), stderr=subprocess.PIPE):
     command = [sys.executable, "-m", *([*launcher, "-m"] if launcher else []), "bucketline"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
-        [*command, *arguments.split()], capture_output=True, text=True, timeout=200, env=environment
+        [*command, *arguments.split()],
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        text=True,
+        timeout=200,
+        env=environment,
     )
 
 
@@ -33,6 +40,7 @@ def test_the_table_has_the_columns_of_nccl_tests():
         "bench reduce --ranks 3 -b 1K -e 16KiB -f 4 -n 2 -w 0 -d half -o max -r 2 --compare"
     )
     assert done.returncode == 0, done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
     lines = done.stdout.splitlines()
     figures = ["time", "algbw", "busbw", "#wrong"]
     assert lines[2].split() == [
@@ -78,7 +86,9 @@ def _sweep_everything():
         sizes = [0] if collective == "barrier" else [0, 8, 30_000]
         settings = (1, 0, True, "auto", compression, 1, "auto", "cpu", False)
         rows += measure(
-            Sweep(collective, sizes, dtypes, own_ops, root, *settings), dist.group.WORLD
+            Sweep(collective, sizes, dtypes, own_ops, root, *settings),
+            dist.group.WORLD,
+            lambda *_: None,
         )
     return rows
 
@@ -101,8 +111,10 @@ def test_a_collective_that_did_nothing_is_counted_wrong(op):
         ("bench allreduce", "invalid choice"),
         ("bench all_reduce --algoritm ring", "unrecognized arguments"),
         ("bench all_reduce -b lots", "not a size"),
-        ("bench all_reduce -f 1", "2 or more"),
+        ("bench all_reduce -f 1", "a whole number from 2"),
         ("bench all_reduce -b 2M -e 1M", "more than -e"),
+        ("bench all_reduce -b 100000G", "needs 400,000.0 GiB on 2 ranks, and this host has"),
+        ("bench all_reduce --ranks 100000", "a whole number from 1 to 256"),
         ("bench broadcast --compression int8", "all_reduce only"),
     ],
 )
@@ -120,6 +132,26 @@ def test_a_mistake_that_only_the_ranks_can_see_gets_one_line():
     done = _run("bench broadcast -r 2")
     assert done.returncode == 2
     assert done.stderr.splitlines() == ["bucketline: root must be from 0 to 1; got 2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "launcher", "words"),
+    [
+        ("bench all_reduce -e 16 -n 1", (), "measuring 16 B (2 of 2)"),
+        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", (), "simulating 8 ranks (2 of 2)"),
+        ("info", TORCHRUN, "measuring link 2 of 2"),
+    ],
+    ids=("bench", "simulate", "info"),
+)
+def test_progress_goes_to_a_terminal_and_is_wiped(arguments, launcher, words):
+    screen, terminal = pty.openpty()
+    done = _run(f"{arguments} --json", launcher, stderr=terminal)
+    os.set_blocking(screen, False)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert f"\r{words}\x1b[K\r\x1b[K" in shown
+    assert json.loads(done.stdout)
 
 
 def test_info_describes_the_build(capsys):

@@ -4,7 +4,9 @@ import functools
 
 import torch
 
-ALGORITHMS = ("auto", "chain", "ring", "tree", "halving-doubling", "direct")
+from bucketline._options import HOST_ALGORITHMS
+
+ALGORITHMS = ("auto", *HOST_ALGORITHMS)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 COMPLEX = (torch.complex64, torch.complex128)

@@ -145,4 +145,4 @@ def test_it_needs_neither_torch_nor_matplotlib_until_it_plots():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "pip install 'bucketline[plot]'" in result.stderr
+    assert "pip install matplotlib" in result.stderr

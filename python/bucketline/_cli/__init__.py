@@ -13,33 +13,38 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import bucketline
+from bucketline._cli import progress
 
 _COMMANDS = ("bench", "simulate", "info")
+_EXAMPLES = """examples:
+  bucketline bench all_reduce --compare
+  bucketline simulate profile.json --ranks 2,8,64 --network 25GbE
+  bucketline info
+
+Each command has a --help of its own.
+"""
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **arguments: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
         # A script that abbreviated a flag would break when a similar one is added.
-        super().__init__(allow_abbrev=False, **arguments)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **arguments)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="bucketline", description="Fast collectives for PyTorch DDP.")
+    parser = _Parser(
+        prog="bucketline", description="Fast collectives for PyTorch DDP.", epilog=_EXAMPLES
+    )
     parser.add_argument("--version", action="version", version=bucketline.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in _COMMANDS:
         module = importlib.import_module(f"bucketline._cli.{name}")
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
-        command = commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=examples,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
+        command = commands.add_parser(name, help=summary, description=summary, epilog=examples)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print JSON instead of text")
         command.set_defaults(run=module.run)
@@ -52,12 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
+        progress.clear()
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # Python flushes stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, bucketline.Error) as error:
+        progress.clear()
         print(f"bucketline {arguments.command}: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     return status

@@ -9,59 +9,67 @@ examples:
 import argparse
 import json
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bucketline import _options
+from bucketline import _options, _text
+from bucketline._cli import progress, values
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from bucketline._microbenchmark.case import Case
     from bucketline._microbenchmark.sweep import Sweep
 
 _COLLECTIVES = ("all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier")
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
+_MOST_LOCAL_RANKS = 256
+_COPIES = 2  # a buffer, and the values that it is filled from or checked against
 _FIGURES = "{:>12} {:>8} {:>8} {:>7}"
 _CASE = "{:>12} {:>12} {:>9} {:>6} {:>5}"
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmg])i?)?b?", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 16K or 256M")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
-
-
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {lowest} or more")
-        return int(text)
-
-    return parse
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_number(*flags: str, lowest: int, highest: int = values.MOST, **more: Any) -> None:
+        parser.add_argument(*flags, type=values.whole(lowest, highest), metavar="N", **more)
+
+    def add_choice(*flags: str, choices: Sequence[str], default: str) -> None:
+        listed = f"{', '.join(choices)} (default: {default})"
+        parser.add_argument(*flags, choices=choices, default=default, metavar="NAME", help=listed)
+
     add = parser.add_argument
-    add("collective", type=lambda text: text.replace("-", "_"), choices=_COLLECTIVES)
-    add("-b", "--minbytes", type=_size, metavar="SIZE", help="smallest size (default 8)")
-    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="largest size (default 32M)")
-    add("-f", "--stepfactor", type=_at_least(2), default=2, metavar="N", help="default 2")
-    add("-n", "--iters", type=_at_least(1), metavar="N", help="default: about 0.1 s a size")
-    add("-w", "--warmup_iters", type=_at_least(0), default=2, metavar="N", help="default 2")
-    add("-d", "--datatype", choices=(*_DTYPES, *_NCCL_DTYPES, "all"), default="float32")
-    add("-o", "--op", choices=(*_options.OPS, "all"), default="sum")
-    add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="default 0")
-    add("-c", "--check", type=_at_least(0), default=1, metavar="0|1", help="count wrong results")
-    add("--algorithm", choices=_options.ALGORITHMS, default="auto")
-    add("--compression", choices=_options.COMPRESSIONS[1:], help="for all_reduce")
-    add("--lanes", type=_at_least(1), default=1, metavar="N", help="collectives to run at once")
-    add("--transport", choices=_options.TRANSPORTS, default="auto")
-    add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--ranks", type=_at_least(1), metavar="N", help="local ranks to start (default 2)")
+    add(
+        "collective",
+        type=lambda text: text.replace("-", "_"),
+        choices=_COLLECTIVES,
+        metavar="COLLECTIVE",
+        help=", ".join(_COLLECTIVES),
+    )
+    add("-b", "--minbytes", type=values.size, metavar="SIZE", help="smallest size (default: 8)")
+    add("-e", "--maxbytes", type=values.size, metavar="SIZE", help="largest size (default: 32M)")
+    add_number("-f", "--stepfactor", lowest=2, default=2, help="between sizes (default: 2)")
+    add_number("-n", "--iters", lowest=1, help="timed calls (default: about 0.1 s a size)")
+    add_number("-w", "--warmup_iters", lowest=0, default=2, help="untimed calls (default: 2)")
+    add_choice("-d", "--datatype", choices=(*_DTYPES, *_NCCL_DTYPES, "all"), default="float32")
+    add_choice("-o", "--op", choices=(*_options.OPS, "all"), default="sum")
+    add_number("-r", "--root", lowest=0, default=0, help="the root's rank (default: 0)")
+    add_number("-c", "--check", lowest=0, default=1, help="0 skips the check of the results")
+    add_choice("--algorithm", choices=_options.ALGORITHMS, default="auto")
+    add_choice("--compression", choices=("none", *_options.COMPRESSIONS[1:]), default="none")
+    add_choice("--transport", choices=_options.TRANSPORTS, default="auto")
+    add_choice("--device", choices=("cpu", "cuda"), default="cpu")
+    add_number(
+        "--lanes",
+        lowest=1,
+        highest=_options.MAX_LANES,
+        default=1,
+        help="collectives to run at once (default: 1)",
+    )
+    add_number(
+        "--ranks", lowest=1, highest=_MOST_LOCAL_RANKS, help="local ranks to start (default: 2)"
+    )
     add("--compare", action="store_true", help="also measure torch.distributed")
 
 
@@ -70,10 +78,27 @@ def run(arguments: argparse.Namespace) -> int:
 
     main = partial(_run_rank, _plan_sweep(arguments), arguments.json)
     if "RANK" not in os.environ:
-        return job.start_local_job(main, arguments.ranks or 2)
+        return job.start_local_job(main, _local_ranks(arguments))
     if arguments.ranks is not None:
         raise ValueError("--ranks starts its own ranks; leave it out under torchrun")
     return job.join_job(main)
+
+
+def _local_ranks(arguments: argparse.Namespace) -> int:
+    if "RANK" in os.environ:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(arguments.ranks or 2)
+
+
+def _check_memory(each: int, ranks: int) -> None:
+    """Or the kernel would kill a process, and maybe not one of these."""
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed = ranks * each * _COPIES
+    if needed > present:
+        raise ValueError(
+            f"the largest size needs {_text.size(needed)} on {_text.count(ranks, 'rank')}, "
+            f"and this host has {_text.size(present)}"
+        )
 
 
 def _sizes(smallest: int | None, largest: int | None, factor: int) -> list[int]:
@@ -93,13 +118,16 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
     from bucketline._microbenchmark.sweep import Sweep
 
     collective = arguments.collective
-    if arguments.compression is not None and collective != "all_reduce":
+    codec = None if arguments.compression == "none" else arguments.compression
+    if codec is not None and collective != "all_reduce":
         raise ValueError("--compression is for all_reduce only")
-    _options.check_compression(arguments.compression, arguments.algorithm)
-    all_ops = ("sum", "avg") if arguments.compression else _options.OPS
+    _options.check_compression(codec, arguments.algorithm)
+    all_ops = ("sum", "avg") if codec else _options.OPS
     ops = all_ops if arguments.op == "all" else (arguments.op,)
     dtype = _NCCL_DTYPES.get(arguments.datatype, arguments.datatype)
     sizes = _sizes(arguments.minbytes, arguments.maxbytes, arguments.stepfactor)
+    if arguments.device == "cpu" and collective != "barrier":
+        _check_memory(sizes[-1] * arguments.lanes, _local_ranks(arguments))
     return Sweep(
         collective=collective,
         sizes=[0] if collective == "barrier" else sizes,
@@ -110,8 +138,8 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
         warmup=arguments.warmup_iters,
         check=arguments.check > 0,
         algorithm=arguments.algorithm,
-        compression=arguments.compression,
-        lanes=_options.check_integer("--lanes", arguments.lanes, 1, _options.MAX_LANES),
+        compression=codec,
+        lanes=arguments.lanes,
         transport=arguments.transport,
         device=arguments.device,
         compare=arguments.compare,
@@ -125,7 +153,14 @@ def _run_rank(sweep: "Sweep", as_json: bool, group: "ProcessGroup") -> int:
     setting = {"collective": sweep.collective, "ranks": group.size()}
     setting |= {name: getattr(sweep, name) for name in names}
     rows: list[dict[str, Any]] = []
-    for row in measure(sweep, group):
+
+    def announce(case: "Case", number: int, total: int) -> None:
+        if group.rank() == 0:
+            progress.show(f"measuring {_text.size(case.nbytes)} ({number} of {total})")
+
+    for row in measure(sweep, group, announce):
+        if group.rank() == 0:
+            progress.clear()
         if group.rank() == 0 and not as_json:
             if not rows:
                 print(_heading(setting, sweep.compare))

@@ -13,6 +13,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import bucketline
+from bucketline import _text
+from bucketline._cli import progress
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -50,8 +52,13 @@ def _describe_build() -> dict[str, Any]:
 def _check_cluster(as_json: bool, group: "ProcessGroup") -> int:
     from bucketline._microbenchmark.links import survey
 
-    cluster = survey(group)
+    def announce(number: int, total: int) -> None:
+        if group.rank() == 0:
+            progress.show(f"measuring link {number} of {total}")
+
+    cluster = survey(group, announce)
     if group.rank() == 0:
+        progress.clear()
         _show(_describe_build() | cluster, as_json)
     return 0
 
@@ -62,17 +69,14 @@ def _show(facts: dict[str, Any], as_json: bool) -> None:
         return
     for name, value in facts.items():
         if name not in ("ranks", "links"):
-            print(f"{name.replace('_', ' '):<20}{_text(value)}")
+            print(f"{name.replace('_', ' '):<20}{_cell(value)}")
     for rows in (facts.get("ranks"), facts.get("links")):
         if rows:
-            table = [list(rows[0]), *([_text(value) for value in row.values()] for row in rows)]
-            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            print()
-            for cells in table:
-                print("  ".join(map(str.ljust, cells, widths)).rstrip())
+            cells = [list(rows[0]), *([*map(_cell, row.values())] for row in rows)]
+            print("", *_text.table(cells), sep="\n")
 
 
-def _text(value: object) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "none"
     if isinstance(value, bool):

@@ -11,9 +11,8 @@ A layer trace is a CSV file of name,forward_ms,backward_ms,bytes, in forward ord
 
 import argparse
 import json
-import math
-from collections.abc import Callable
 
+from bucketline._cli import progress, values
 from bucketline._options import COMPRESSIONS, MAX_LANES
 
 _NETWORKS = "1GbE, 10GbE, 25GbE, 100GbE, InfiniBand, PCIe or NVLink"
@@ -24,12 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", metavar="TRACE", help="a saved profile, or a CSV of layers")
     parser.add_argument(
         "--ranks",
-        type=_list_of(_whole(1, _MAX_RANKS)),
+        type=values.list_of(values.whole(1, _MAX_RANKS)),
         metavar="N[,N...]",
         help="how many ranks (default: the profile's, or 4)",
     )
     parser.add_argument(
-        "--lanes", type=_whole(1, MAX_LANES), default=2, metavar="N", help="(default: 2)"
+        "--lanes",
+        type=values.whole(1, MAX_LANES),
+        default=2,
+        metavar="N",
+        help="the most that a plan may use (default: 2)",
     )
     parser.add_argument(
         "--compression", choices=("none", *COMPRESSIONS[1:]), help="(default: the profile's)"
@@ -48,12 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--startup-us", "A", 0, "an all-reduce of M bytes takes A + B*M, on any number of ranks"),
         ("--ns-per-byte", "B", 0, "with --startup-us"),
     ):
-        network.add_argument(flag, type=_real(lowest), metavar=metavar, help=meaning)
+        network.add_argument(flag, type=values.real(lowest), metavar=metavar, help=meaning)
 
     hosts = parser.add_argument_group("the hosts")
     hosts.add_argument(
         "--ranks-per-host",
-        type=_whole(1, _MAX_RANKS),
+        type=values.whole(1, _MAX_RANKS),
         default=1,
         metavar="N",
         help="ranks that share a link and a disk (default: 1)",
@@ -63,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     hosts.add_argument(
         "--stragglers",
-        type=_list_of(_real(1)),
+        type=values.list_of(values.real(1)),
         default=(),
         metavar="F[,F...]",
         help="for each F, one rank computes F times as long",
@@ -74,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--update-ms", "T", 0, "the rest of the step (default: the profile's, or 0)"),
         ("--compute-slowdown", "F", 1, "compute takes F times as long beside an all-reduce"),
     ):
-        hosts.add_argument(flag, type=_real(lowest), metavar=metavar, help=meaning)
+        hosts.add_argument(flag, type=values.real(lowest), metavar=metavar, help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -88,22 +91,23 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             from bucketline._planning import plots
         except ImportError as error:
-            advice = "pip install 'bucketline[plot]'"
-            raise ValueError(f"--plot needs matplotlib ({error}): {advice}") from None
+            raise ValueError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
         plots.check_plot_path(arguments.plot)
 
     setup = set_up(arguments)
-    comparisons = [
-        compare(
-            setup.workload,
-            network,
-            setup.hosts,
-            lanes=arguments.lanes,
-            compression=setup.compression,
-            staleness=setup.staleness,
+    comparisons = []
+    for number, network in enumerate(setup.networks, 1):
+        progress.show(f"simulating {network.ranks:,} ranks ({number} of {len(setup.networks)})")
+        comparisons.append(
+            compare(
+                setup.workload,
+                network,
+                setup.hosts,
+                lanes=arguments.lanes,
+                compression=setup.compression,
+                staleness=setup.staleness,
+            )
         )
-        for network in setup.networks
-    ]
     if arguments.timeline is not None:
         save_timeline(comparisons[-1].events("auto"), arguments.timeline, source="simulated")
     if arguments.plot is not None:
@@ -111,34 +115,9 @@ def run(arguments: argparse.Namespace) -> int:
         plots.save_plot(comparisons, title, arguments.plot)
     if arguments.json:
         results = [as_json(comparison) for comparison in comparisons]
-        print(json.dumps(results if len(results) > 1 else results[0], indent=2))
+        text = json.dumps(results if len(results) > 1 else results[0], indent=2)
     else:
-        print(as_text(comparisons, setup.conditions))
+        text = as_text(comparisons, setup.conditions)
+    progress.clear()
+    print(text)
     return 0
-
-
-def _real(lowest: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not lowest <= value <= 1e9:
-            raise argparse.ArgumentTypeError(f"needs a number from {lowest:g} to 1e9; got {text!r}")
-        return value
-
-    return parse
-
-
-def _whole(lowest: int, highest: int) -> Callable[[str], float]:
-    def parse(text: str) -> int:
-        if not (text.strip().isdecimal() and lowest <= int(text) <= highest):
-            wanted = f"a whole number from {lowest} to {highest}"
-            raise argparse.ArgumentTypeError(f"needs {wanted}; got {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _list_of(parse: Callable[[str], float]) -> Callable[[str], tuple[float, ...]]:
-    return lambda text: tuple(parse(part) for part in text.split(","))

@@ -1,5 +1,6 @@
 """Checks a cluster: where each rank is, and how fast the links of the ring are."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,10 @@ from bucketline._microbenchmark.timing import seconds_per_call
 _PROBE_BYTES = 8 << 20
 
 
-def survey(group: dist.ProcessGroup) -> dict[str, list[dict[str, Any]]]:
+def survey(
+    group: dist.ProcessGroup, announce: Callable[[int, int], None]
+) -> dict[str, list[dict[str, Any]]]:
+    """Calls `announce(number, total)` before each link."""
     with Communicator(group, lanes=1) as comm:
         hosts = comm._paths.hosts
         line = sorted(range(comm.world_size), key=hosts.__getitem__)
@@ -21,6 +25,7 @@ def survey(group: dist.ProcessGroup) -> dict[str, list[dict[str, Any]]]:
         # One link at a time, so that none slows another.
         figures = torch.zeros(len(pairs), 2, dtype=torch.float64)
         for index, pair in enumerate(pairs):
+            announce(index + 1, len(pairs))
             if comm.rank in pair:
                 members = group_over(group.get_group_store(), f"{pair}", pair.index(comm.rank), 2)
                 figures[index] = torch.tensor(_measure_link(members))

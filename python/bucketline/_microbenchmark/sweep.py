@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,10 @@ class Sweep:
     compare: bool
 
 
-def measure(sweep: Sweep, group: dist.ProcessGroup) -> Iterator[dict[str, Any]]:
-    """Yields a row for each case, the same on every rank."""
+def measure(
+    sweep: Sweep, group: dist.ProcessGroup, announce: Callable[[Case, int, int], None]
+) -> Iterator[dict[str, Any]]:
+    """Yields each case's row, the same on all ranks, after `announce(case, number, total)`."""
     device = _choose_device(sweep.device)
     if sweep.compare:
         dist.init_process_group(
@@ -45,7 +47,9 @@ def measure(sweep: Sweep, group: dist.ProcessGroup) -> Iterator[dict[str, Any]]:
             world_size=group.size(),
         )
     with Communicator(group, lanes=sweep.lanes, transport=sweep.transport) as comm:
-        for case in _cases(sweep, comm):
+        cases = list(_cases(sweep, comm))
+        for number, case in enumerate(cases, 1):
+            announce(case, number, len(cases))
             yield _measure_case(sweep, comm, case, device)
         comm.barrier()
     if sweep.compare:
