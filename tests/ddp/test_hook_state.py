@@ -179,6 +179,13 @@ def _refusals():
     with pytest.raises(ValueError, match="needs the model on a CUDA device"):
         hooked(Mlp(), algorithm="nccl")
 
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = Mlp()
+    _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
+    with pytest.raises(ValueError, match="an optimizer that runs in backward"):
+        hooked(model)
+
     ddp = DistributedDataParallel(Mlp())
     with pytest.raises(ValueError, match="lacks Bucketline's hook"):
         bucketline.state_of(ddp)

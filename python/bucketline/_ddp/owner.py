@@ -113,6 +113,11 @@ def _check_supported(ddp: DistributedDataParallel) -> None:
             "Bucketline cannot work with skip_all_reduce_unused_params=True, under which a hook "
             "cannot tell where a backward pass ends; leave that argument out"
         )
+    if any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters):
+        raise ValueError(
+            "an optimizer that runs in backward needs a comm hook of its own, and DDP allows only "
+            "one; call optimizer.step() after backward instead"
+        )
     if ddp.is_multi_device_module or ddp.device.type not in ("cpu", "cuda"):
         devices = sorted({str(parameter.device) for parameter in ddp.module.parameters()})
         raise ValueError(
