@@ -102,7 +102,7 @@ def test_prefers_the_copy_that_is_already_loaded():
 @needs_nvcc
 def test_missing_library_says_what_to_install():
     code = "try: _cuda.nccl_version('/no/such/nccl')\nexcept RuntimeError as error: print(error)"
-    assert "bucketline[nccl-cu12]" in _with_module(code)
+    assert "nvidia-nccl-cu12" in _with_module(code)
 
 
 @needs_nvcc

@@ -1,8 +1,10 @@
-"""The manual's Python samples run, and its links lead somewhere."""
+"""The manual's samples run, it covers every flag, and its links lead somewhere."""
 
 import os
 import re
-from pathlib import Path
+import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,15 +12,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
+from bucketline._cli import main, make_parser
+from manual import PAGES, ROOT, samples
 from ranks import run_ranks
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def _samples(page):
-    """Fragments that cannot run are fenced as `py`."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+# The samples of frameworks.md run in tests/integrations.
+WITH_PYTHON = [page for page in PAGES if samples(page.read_text()) and page.stem != "frameworks"]
+COMMAND = re.compile(r"^(?:\$ |  )?(?:torchrun .*-m )?bucketline (.*?)(?: +#.*)?$", re.MULTILINE)
+PAGE_OF = {"bench": "cli.md", "info": "cli.md", "simulate": "simulator.md"}
 
 
 def _run_samples(page, folder):
@@ -30,15 +31,59 @@ def _run_samples(page, folder):
         "DistributedDataParallel": DistributedDataParallel,
         "batches": torch.randn(15, 4, 8).unbind(),
     }
-    for number, sample in enumerate(_samples(page), 1):
+    for number, sample in enumerate(samples(page.read_text()), 1):
         names["model"] = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Linear(32, 2))
         exec(compile(sample, f"{page.name}, sample {number}", "exec"), names)
         dist.barrier()
 
 
-@pytest.mark.parametrize("page", [*filter(_samples, PAGES)], ids=lambda page: page.name)
-def test_samples_run(page, tmp_path):
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
+def test_python_samples_run(page, tmp_path):
     run_ranks(2, _run_samples, page, tmp_path)
+
+
+def _help_of(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    return capsys.readouterr().out
+
+
+def _commands_in_the_manual():
+    blocks = [block for page in PAGES for block in samples(page.read_text(), "sh|console")]
+    return sorted({line for block in blocks for line in COMMAND.findall(block)})
+
+
+@pytest.mark.parametrize("line", _commands_in_the_manual())
+def test_commands_run(line):
+    """A benchmark is cut short, and starts its own ranks in place of torchrun's."""
+    shorter = ["-b", "8", "-e", "1K", "-n", "1"] if line.startswith("bench") else []
+    command = [sys.executable, "-m", "bucketline", *shlex.split(line), *shorter]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout
+
+
+def test_the_simulators_sample_shows_what_it_prints(capsys, monkeypatch):
+    (sample,) = samples((ROOT / "docs" / "simulator.md").read_text(), "console")
+    monkeypatch.chdir(ROOT)
+    assert main(shlex.split(COMMAND.match(sample)[1])) == 0
+    assert capsys.readouterr().out == sample.partition("\n")[2]
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in PAGE_OF)], ids=" ".join)
+def test_help_has_examples_that_parse(command, capsys):
+    examples = COMMAND.findall(_help_of(command, capsys).partition("examples:")[2])
+    assert len(examples) >= 2
+    for line in examples:
+        make_parser().parse_args(shlex.split(line))
+
+
+@pytest.mark.parametrize("command", PAGE_OF)
+def test_every_flag_is_in_the_manual(command, capsys):
+    flag = r"(?<![\w-])--?[a-z][\w-]*"
+    options = _help_of([command], capsys).partition("examples:")[0]
+    page = (ROOT / "docs" / PAGE_OF[command]).read_text()
+    assert set(re.findall(flag, options)) - set(re.findall(flag, page)) <= {"-h", "--help"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

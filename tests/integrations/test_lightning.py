@@ -1,85 +1,138 @@
 import importlib.util
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks import STALE_INT8, Regression, act_as_if_under_torchrun, examples
+from frameworks import STALE_INT8, act_as_if_under_torchrun, examples
 
 import bucketline
+from manual import run_sample
 from ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+if not importlib.util.find_spec("lightning"):
+    pytest.skip("needs Lightning", allow_module_level=True)
+
+import lightning
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning_learners import ByHand, Failing, Learner
+
+from bucketline.integrations.lightning import BucketlineStrategy
 
 
-def fit(strategy, epochs, folder, resume=None, **arguments):
-    """Returns the weights, the trainer and the hook's report. An epoch is 3 steps of 2 batches."""
-    import lightning
+def loader():
+    return torch.utils.data.DataLoader(examples(24), 2)
 
-    class Learner(lightning.LightningModule):
-        report = None
 
-        def __init__(self):
-            super().__init__()
-            self.model = Regression()
-
-        def training_step(self, batch):
-            return self.model(**batch)["loss"]
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
-
-        def on_train_end(self):
-            if strategy != "ddp":
-                self.report = bucketline.state_of(self.trainer.strategy.model).report()
-
+def fit(strategy, folder, learner=None, resume=None, **arguments):
+    """Returns the learner. On 2 ranks an epoch is 3 steps of 2 batches."""
+    usual = {"devices": 2, "max_epochs": 2, "accumulate_grad_batches": 2, "limit_val_batches": 0}
     trainer = lightning.Trainer(
         strategy=strategy,
         accelerator="cpu",
-        devices=dist.get_world_size(),
-        max_epochs=epochs,
-        accumulate_grad_batches=2,
         default_root_dir=folder,
         barebones=True,
-        **arguments,
+        **usual | arguments,
     )
-    learner = Learner()
-    trainer.fit(learner, torch.utils.data.DataLoader(examples(24), 2), ckpt_path=resume)
-    return learner.state_dict(), trainer, learner.report
+    learner = learner or Learner()
+    trainer.fit(learner, loader(), ckpt_path=resume)
+    return learner
 
 
-def _lightning(folder):
-    from bucketline.integrations.lightning import BucketlineStrategy
+def assert_same_weights(actual, expected, **tolerances):
+    torch.testing.assert_close(actual.model.state_dict(), expected.model.state_dict(), **tolerances)
 
-    act_as_if_under_torchrun()
-    actual, _, report = fit(BucketlineStrategy(plan="wfbp", timeout=60), 2, folder)
-    torch.testing.assert_close(actual, fit("ddp", 2, folder)[0])
-    assert (report.steps, report.collectives_per_step) == (6, 3)
 
+def _trains_like_ddp(folder):
+    actual = fit(BucketlineStrategy(plan="wfbp", timeout=60), folder)
+    assert_same_weights(actual, fit("ddp", folder))
+    assert actual.counts == (6, 3)
+
+    # Lightning itself flushes the first pass of a static graph, from outside autograd.
+    for ddp in ({}, {"static_graph": True}):
+        by_hand, stock = (
+            fit(strategy(**ddp), folder, ByHand(), accumulate_grad_batches=1)
+            for strategy in (BucketlineStrategy, DDPStrategy)
+        )
+        assert_same_weights(by_hand, stock)
+        assert by_hand.counts[0] >= 12
+
+
+def _resumes(folder):
     for options in (STALE_INT8, {**STALE_INT8, "compression": None}):
-        unbroken = fit(BucketlineStrategy(**options), 2, folder)[0]
-        fit(BucketlineStrategy(**options), 1, folder)[1].save_checkpoint(folder / "half.ckpt")
-        resumed, _, report = fit(BucketlineStrategy(**options), 2, folder, folder / "half.ckpt")
-        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
-        assert report.steps == 6
+        unbroken = fit(BucketlineStrategy(**options), folder)
+        half = fit(BucketlineStrategy(**options), folder, max_epochs=1)
+        half.trainer.save_checkpoint(folder / "half.ckpt")
+        resumed = fit(BucketlineStrategy(**options), folder, resume=folder / "half.ckpt")
+        assert_same_weights(resumed, unbroken, rtol=0, atol=0)
+        assert resumed.counts[0] == 6
         dist.barrier()
 
-    from lightning.pytorch.plugins import MixedPrecision
 
-    def scaled(scale):
-        scaler = torch.amp.GradScaler("cpu", scale, growth_interval=1)
-        plugin = MixedPrecision("16-mixed", "cpu", scaler)
-        return fit(BucketlineStrategy(staleness=1, warmup_steps=1), 2, folder, plugins=[plugin])[0]
-
+def _finds_the_scaler(folder):
     # The scale doubles at every step, so a hook that had not found the scaler would be far off.
-    exact = fit(BucketlineStrategy(staleness=1, warmup_steps=1), 2, folder)[0]
-    torch.testing.assert_close(scaled(64.0), exact, rtol=0, atol=1e-3)
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0, growth_interval=1))
+    scaled, exact = (
+        fit(BucketlineStrategy(staleness=1, warmup_steps=1), folder, plugins=plugins)
+        for plugins in ([plugin], [])
+    )
+    assert_same_weights(scaled, exact, rtol=0, atol=1e-3)
 
-    with pytest.raises(ValueError, match="compression must be"):
-        BucketlineStrategy(compression="zip")
-    with pytest.raises(ValueError, match="its own comm hook"):
-        BucketlineStrategy(ddp_comm_hook=print)
+
+def _validates_and_fits_again(folder):
+    learner = fit(BucketlineStrategy(), folder, limit_val_batches=1)
+    trainer = learner.trainer
+    assert trainer.validate(learner, loader(), verbose=False) is not None
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(learner, loader())
+    assert learner.counts[0] == 3
 
 
-def test_the_strategy_trains_like_ddp_and_resumes_from_lightnings_checkpoints(tmp_path):
+def _names_a_rank_that_raised(folder):
+    kind = LookupError if dist.get_rank() == 1 else bucketline.PeerError
+    with pytest.raises(kind, match=r"a bad batch|rank 1"):
+        fit(BucketlineStrategy(), folder, Failing(), accumulate_grad_batches=1)
+
+
+def _on_two_ranks(folder):
+    act_as_if_under_torchrun()
+    os.chdir(folder)
+    for case in (_trains_like_ddp, _resumes, _finds_the_scaler, _validates_and_fits_again):
+        case(folder)
+    names = run_sample("frameworks.md", "Lightning", module=Learner(), loader=loader())
+    assert names["module"].counts[0] == 6
+    _names_a_rank_that_raised(folder)
+
+
+def test_the_strategy_on_two_ranks(tmp_path):
     """One set of processes does it all, as importing Lightning takes seconds."""
-    run_ranks(2, _lightning, tmp_path)
+    run_ranks(2, _on_two_ranks, tmp_path)
+
+
+def _starting_its_own_ranks(folder):
+    dist.destroy_process_group()
+    spawned = fit(BucketlineStrategy(start_method="spawn", plan="wfbp"), folder)
+    assert spawned.counts == (6, 3)
+    assert_same_weights(spawned, fit("ddp_fork", folder))
+
+    alone = fit(BucketlineStrategy(), folder, devices=1)
+    assert alone.counts[0] == 12
+    assert_same_weights(alone, fit("ddp", folder, devices=1))
+
+
+def test_the_strategy_spawns_ranks_or_runs_alone(tmp_path):
+    run_ranks(1, _starting_its_own_ranks, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"compression": "zip"}, ValueError, "compression must be"),
+        ({"ddp_comm_hook": print}, ValueError, "its own comm hook"),
+        ({"stalenes": 1}, TypeError, "'stalenes' is neither an argument of DDPStrategy or Dist"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_rank_starts(options, error, words):
+    with pytest.raises(error, match=words):
+        BucketlineStrategy(**options)

@@ -1,4 +1,5 @@
 import importlib.util
+import warnings
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch.distributed as dist
 from frameworks import STALE_INT8, Regression, act_as_if_under_torchrun, examples
 
 import bucketline
+from manual import run_sample
 from ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(
@@ -14,11 +16,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def train(folder, options, resume=None):
-    """Returns the weights and the hook's state, after 6 steps of 2 batches."""
+def make_trainer(folder, **model):
+    """It takes 6 steps of 2 batches."""
     from transformers import Trainer, TrainingArguments
-
-    from bucketline.integrations.transformers import attach
 
     arguments = TrainingArguments(
         folder,
@@ -30,7 +30,14 @@ def train(folder, options, resume=None):
         use_cpu=True,
         disable_tqdm=True,
     )
-    trainer = Trainer(Regression(), arguments, train_dataset=examples(48))
+    return Trainer(args=arguments, train_dataset=examples(48), **model or {"model": Regression()})
+
+
+def train(folder, options, resume=None):
+    """Returns the weights and the hook's state."""
+    from bucketline.integrations.transformers import attach
+
+    trainer = make_trainer(folder)
     state = None if options is None else attach(trainer, **options)
     trainer.train(resume)
     if state is not None:
@@ -50,13 +57,35 @@ def accelerated(with_hook):
     ddp, optimizer, loader = accelerator.prepare(
         model, torch.optim.SGD(model.parameters(), 0.05), loader
     )
-    state = bucketline.attach(ddp) if with_hook and accelerator.num_processes > 1 else None
+    state = bucketline.attach(ddp) if with_hook else None
     for batch in loader:
         with accelerator.accumulate(ddp):
             accelerator.backward(ddp(**batch)["loss"])
             optimizer.step()
             optimizer.zero_grad()
     return model.state_dict(), state
+
+
+def _accelerates_sample():
+    model = Regression()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    names = run_sample("frameworks.md", "Accelerate", model=model, optimizer=optimizer)
+    batch = torch.utils.data.default_collate(examples(2))
+    names["accelerator"].backward(names["model"](**batch)["loss"])
+    return names["state"]
+
+
+def _a_new_model_for_each_run(folder):
+    from bucketline.integrations.transformers import attach
+
+    trainer = make_trainer(folder, model_init=lambda: Regression())
+    state = attach(trainer, plan="wfbp")
+    trainer.train()
+    trainer.args.max_steps = 3
+    trainer.create_accelerator_and_postprocess()  # as a hyperparameter search does
+    trainer.train()
+    assert bucketline.state_of(trainer.model_wrapped) is state
+    assert (state.report().steps, state.report().collectives_per_step) == (3, 3)
 
 
 def _two_ranks(folder):
@@ -74,9 +103,14 @@ def _two_ranks(folder):
         assert state.report().steps == 6
         assert len(list(run.glob("checkpoint-4/bucketline_*"))) == (2 if codec else 1)
 
+    _a_new_model_for_each_run(folder / "again")
+    trainer = make_trainer(folder / "sample")
+    assert run_sample("frameworks.md", "Transformers", trainer=trainer)["state"].report().steps == 6
+
     actual, state = accelerated(with_hook=True)
     torch.testing.assert_close(actual, accelerated(with_hook=False)[0])
     assert state.report().steps == 6
+    assert _accelerates_sample().report().steps == 1
 
 
 def test_trainer_and_accelerate_train_like_ddp_and_the_trainer_resumes(tmp_path):
@@ -88,8 +122,11 @@ def _alone(folder):
     dist.destroy_process_group()
     actual, state = train(folder, STALE_INT8)
     torch.testing.assert_close(actual, train(folder, None)[0], rtol=0, atol=0)
-    assert state.report().steps == 0
-    assert accelerated(with_hook=True)[1] is None
+    assert "is idle" in str(state.report())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Bucketline")
+        torch.testing.assert_close(accelerated(with_hook=True)[0], accelerated(with_hook=False)[0])
+        assert "is idle" in str(_accelerates_sample().report())
 
 
 def test_the_same_scripts_run_on_one_process(tmp_path):

@@ -35,11 +35,6 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     if isinstance(finding.uncompiled(module), DistributedDataParallel):
         raise TypeError("this is a DDP module already; call bucketline.attach(ddp) instead")
     for_hook, for_ddp = split_options(options)
-    if unknown := for_ddp.keys() - inspect.signature(DistributedDataParallel).parameters.keys():
-        raise TypeError(
-            f"{min(unknown)!r} is neither an argument of DistributedDataParallel nor one of the "
-            f"hook's options: {', '.join(sorted(_HOOK_OPTIONS))}"
-        )
     state = HookState(**for_hook)
     ddp = DistributedDataParallel(module, **for_ddp)
     register(ddp, state)
@@ -77,9 +72,22 @@ def state_of(ddp: torch.nn.Module) -> HookState:
     return states[-1]
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The hook's options, and the others with fine buckets unless they say otherwise."""
+def split_options(
+    options: Mapping[str, Any], *passed_through: type
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The hook's options, and those for DDP with fine buckets unless they say otherwise.
+
+    The classes that these are `passed_through` on their way to DDP may take some too.
+    """
     others = {name: value for name, value in options.items() if name not in _HOOK_OPTIONS}
+    takers = (*passed_through, DistributedDataParallel)
+    known = {name for taker in takers for name in inspect.signature(taker).parameters}
+    if unknown := others.keys() - known:
+        raise TypeError(
+            f"{min(unknown)!r} is neither an argument of "
+            f"{' or '.join(taker.__name__ for taker in takers)} nor one of the hook's options: "
+            f"{', '.join(sorted(_HOOK_OPTIONS))}"
+        )
     cap = others.get("bucket_cap_mb")
     # A cap of no bytes crashes some versions of DDP, and one byte means the same.
     others["bucket_cap_mb"] = FINE_BUCKET_CAP_MB if cap is None else max(cap, 2**-20)

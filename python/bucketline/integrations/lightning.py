@@ -26,7 +26,7 @@ class BucketlineStrategy(DDPStrategy):
     """
 
     def __init__(self, **options: Any) -> None:
-        self._hook_options, others = split_options(options)
+        self._hook_options, others = split_options(options, DDPStrategy)
         HookState(**self._hook_options)  # checks them before any process is started
         if any(
             name.startswith("ddp_comm_") and value is not None for name, value in others.items()
