@@ -17,7 +17,7 @@ void* open_library(const std::string& packaged_path) {
   if (library == nullptr) {
     throw Error(text("could not load NCCL: ", dlerror(),
                      ". A CUDA build of torch brings it; for one that does not, install "
-                     "'bucketline[nccl-cu12]' or put ",
+                     "nvidia-nccl-cu12 or put ",
                      kLibraryName, " on LD_LIBRARY_PATH"));
   }
   return library;
