@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(bucketline LANGUAGES CXX)
 
 option(BUCKETLINE_PYTHON "Build the Python extension modules" ON)
-option(BUCKETLINE_TESTS "Build the native tests, and treat warnings as errors" OFF)
+option(BUCKETLINE_TESTS "Build the native tests" OFF)
+option(BUCKETLINE_STRICT "Treat warnings and register spills as errors" OFF)
 set(BUCKETLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -23,7 +24,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # A fused multiply-add rounds once where two instructions round twice, and ranks on different
 # processors must get equal bits.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off>")
-if(BUCKETLINE_TESTS)
+if(BUCKETLINE_STRICT)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 if(BUCKETLINE_SANITIZE)

@@ -1,13 +1,16 @@
 # Every target does its own set-up, in .venv and build/.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# CI turns warnings into errors. For users, a newer compiler's warning must not stop the build.
+STRICT ?= OFF
 BUILD_DIR := build/dev
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 SET_UP := .venv/set-up
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-CONFIGURE = $(BIN)/cmake -S . -G Ninja -DBUCKETLINE_TESTS=ON --log-level=WARNING
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
+	-DBUCKETLINE_TESTS=ON -DBUCKETLINE_STRICT=$(STRICT)
 NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
 FUZZ_SECONDS ?= 60
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1

@@ -29,8 +29,11 @@ target_compile_options(bucketline_cuda_device PRIVATE $<$<COMPILE_LANGUAGE:CUDA>
 if(BUCKETLINE_TESTS)
   # The tests read the PTX that --keep leaves.
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ptx)
-  set(strict -Werror=all-warnings -Xptxas=-warn-spills,-warn-lmem-usage,-Werror
-             --keep --keep-dir=${CMAKE_CURRENT_BINARY_DIR}/ptx)
+  set(keep --keep --keep-dir=${CMAKE_CURRENT_BINARY_DIR}/ptx)
+  target_compile_options(bucketline_cuda_device PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${keep}>")
+endif()
+if(BUCKETLINE_STRICT)
+  set(strict -Werror=all-warnings -Xptxas=-warn-spills,-warn-lmem-usage,-Werror)
   target_compile_options(bucketline_cuda_device PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict}>")
 endif()
 

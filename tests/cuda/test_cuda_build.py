@@ -54,11 +54,16 @@ def test_module_needs_no_driver_and_no_nccl():
 
 
 @needs_nvcc
-def test_compiled_from_turing_on_and_strictly():
+def test_compiled_from_turing_on():
     command = " ".join(_compile_command("reduce.cu"))
     assert {"sm_75", "sm_80", "sm_90"} <= set(re.findall(r"sm_\d+", command))
     assert re.search(r"code=\[compute_\d+,", command), "later GPUs need PTX"
-    assert "-warn-spills,-warn-lmem-usage,-Werror" in command
+
+
+@needs_nvcc
+@pytest.mark.skipif(os.environ.get("STRICT") != "ON", reason="needs STRICT=ON, as in CI")
+def test_a_register_spill_fails_the_strict_build():
+    assert "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror" in _compile_command("reduce.cu")
 
 
 @needs_nvcc

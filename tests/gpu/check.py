@@ -47,9 +47,6 @@ def build_steps(capabilities):
         "CMAKE_CUDA_ARCHITECTURES": ";".join(capabilities),
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
-        # A newer compiler's warning is no reason to lose a run on a GPU.
-        "CMAKE_CXX_FLAGS": "-w",
-        "CMAKE_CUDA_FLAGS": "-w",
     }
     options = [f"-D{name}={value}" for name, value in definitions.items()]
     targets = ["extensions", "kernel_test_on_gpu", "kernel_bench_on_gpu"]

@@ -14,9 +14,11 @@ Schedule ring(const Task& task) {
 
   Schedule schedule{task.size, {}};
   for (int round = first; round <= last; ++round) {
-    Step step{round - first, task.wrap(task.rank - 1 - round), {}, Buffer::kNone, {}};
-    if (round > first) step.operands.push_back(from(previous, round));
-    if (round <= turn) step.operands.push_back(local(Buffer::kInput));
+    const Operand received = from(previous, round);
+    const Operand own = local(Buffer::kInput);
+    Step step{round - first, task.wrap(task.rank - 1 - round), {received, own}, Buffer::kNone, {}};
+    if (round == first) step.operands = {own};
+    if (round > turn) step.operands = {received};
     if (round >= turn) step.store = Buffer::kOutput;
     if (round < last) step.destinations = {next};
     schedule.steps.push_back(step);
