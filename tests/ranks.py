@@ -1,10 +1,12 @@
-"""Runs a test's function on several ranks, each a process of its own."""
+"""Runs a test's function, or a script, on several ranks, each a process of its own."""
 
 import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -15,6 +17,16 @@ import torch.distributed as dist
 # A fork server that has already imported torch starts a rank in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+_TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+
+
+def run_python(*arguments, under_torchrun=False, **options):
+    """Runs Python to its end as a user would, alone or on 2 ranks, and captures what it prints."""
+    launcher = _TORCHRUN.split() if under_torchrun else []
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    command = [sys.executable, *launcher, *arguments]
+    return subprocess.run(command, env=environment, text=True, timeout=240, **options)
 
 
 def run_ranks(world_size, function, *args, timeout=240, backend="gloo", victims=(), **kwargs):

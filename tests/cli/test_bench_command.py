@@ -4,8 +4,6 @@ import importlib.metadata
 import json
 import os
 import pty
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,23 +14,13 @@ import bucketline
 from bucketline._cli import main
 from bucketline._microbenchmark.case import Buffers, Case
 from bucketline._microbenchmark.sweep import Sweep, measure
-from ranks import run_ranks
+from ranks import run_python, run_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
-def _run(arguments, launcher=(), stderr=subprocess.PIPE):
-    command = [sys.executable, "-m", *([*launcher, "-m"] if launcher else []), "bucketline"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [*command, *arguments.split()],
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        text=True,
-        timeout=200,
-        env=environment,
-    )
+def _run(arguments, **options):
+    return run_python("-m", "bucketline", *arguments.split(), **options)
 
 
 def test_the_table_has_the_columns_of_nccl_tests():
@@ -61,7 +49,9 @@ def test_the_table_has_the_columns_of_nccl_tests():
 
 
 def test_bench_joins_a_torchrun_job():
-    done = _run("bench all_gather -b 4K -e 4K -n 3 --lanes 2 --transport tcp --json", TORCHRUN)
+    done = _run(
+        "bench all_gather -b 4K -e 4K -n 3 --lanes 2 --transport tcp --json", under_torchrun=True
+    )
     report = json.loads(done.stdout)
     assert (report["collective"], report["ranks"], report["lanes"]) == ("all_gather", 2, 2)
     (row,) = report["results"]
@@ -135,17 +125,17 @@ def test_a_mistake_that_only_the_ranks_can_see_gets_one_line():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "launcher", "words"),
+    ("arguments", "under_torchrun", "words"),
     [
-        ("bench all_reduce -e 16 -n 1", (), "measuring 16 B (2 of 2)"),
-        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", (), "simulating 8 ranks (2 of 2)"),
-        ("info", TORCHRUN, "measuring link 2 of 2"),
+        ("bench all_reduce -e 16 -n 1", False, "measuring 16 B (2 of 2)"),
+        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", False, "simulating 8 ranks (2 of 2)"),
+        ("info", True, "measuring link 2 of 2"),
     ],
     ids=("bench", "simulate", "info"),
 )
-def test_progress_goes_to_a_terminal_and_is_wiped(arguments, launcher, words):
+def test_progress_goes_to_a_terminal_and_is_wiped(arguments, under_torchrun, words):
     screen, terminal = pty.openpty()
-    done = _run(f"{arguments} --json", launcher, stderr=terminal)
+    done = _run(f"{arguments} --json", under_torchrun=under_torchrun, stderr=terminal)
     os.set_blocking(screen, False)
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
@@ -165,7 +155,7 @@ def test_info_describes_the_build(capsys):
 
 
 def test_info_under_torchrun_checks_the_links():
-    facts = json.loads(_run("info --json", TORCHRUN).stdout)
+    facts = json.loads(_run("info --json", under_torchrun=True).stdout)
     assert [rank["transports"] for rank in facts["ranks"]] == [["shm"], ["shm"]]
     assert [(link["from"], link["to"]) for link in facts["links"]] == [(0, 1), (1, 0)]
     assert all(link["latency_us"] > 0 and link["gbit"] > 0 for link in facts["links"])

@@ -1,23 +1,18 @@
 """examples/train_lm.py, launched as a user would."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from bucketline import _planning
+from ranks import run_python
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_lm.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 SMALL = ["--steps", "30", "--width", "32", "--layers", "1", "--lr", "0.01"]
 
 
 def test_both_ways_learn_the_same(tmp_path):
     profile = tmp_path / "profile.json"
-    command = [*TORCHRUN, "--local-addr", "127.0.0.1", EXAMPLE, "--compare", *SMALL]
-    run = subprocess.run(
-        [*command, "--save-profile", profile], capture_output=True, text=True, timeout=240
-    )
+    run = run_python(EXAMPLE, "--compare", *SMALL, "--save-profile", profile, under_torchrun=True)
     assert run.returncode == 0, run.stderr
     rows = re.findall(r"^(stock DDP|Bucketline) +[\d.]+ ms +([\d.]+)$", run.stdout, re.MULTILINE)
     (_, stock), (_, ours) = rows

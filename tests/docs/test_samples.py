@@ -3,8 +3,6 @@
 import os
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketline
 from bucketline._cli import main, make_parser
 from manual import PAGES, ROOT, samples
-from ranks import run_ranks
+from ranks import run_python, run_ranks
 
 # The samples of frameworks.md run in tests/integrations.
 WITH_PYTHON = [page for page in PAGES if samples(page.read_text()) and page.stem != "frameworks"]
@@ -57,8 +55,7 @@ def _commands_in_the_manual():
 def test_commands_run(line):
     """A benchmark is cut short, and starts its own ranks in place of torchrun's."""
     shorter = ["-b", "8", "-e", "1K", "-n", "1"] if line.startswith("bench") else []
-    command = [sys.executable, "-m", "bucketline", *shlex.split(line), *shorter]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    done = run_python("-m", "bucketline", *shlex.split(line), *shorter, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout
 

@@ -1,12 +1,12 @@
 """Several hosts, containers and restarts."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 from bench.cluster import Cluster
 from namespaces import needs_namespaces
+from ranks import run_python
 
 HERE = Path(__file__).parent
 
@@ -26,14 +26,6 @@ def test_shared_memory_needs_no_dev_shm():
 
 
 def test_a_job_restarted_by_torchrun():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    done = subprocess.run(
-        [*launcher, *options, HERE / "restarted_job.py"],
-        capture_output=True,
-        text=True,
-        timeout=200,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-    )
+    done = run_python("--max-restarts=1", HERE / "restarted_job.py", under_torchrun=True)
     assert sorted(done.stdout.splitlines()) == [f"attempt 1 rank {r} sum 2.0" for r in (0, 1)]
     assert done.returncode == 0, done.stderr

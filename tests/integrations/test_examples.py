@@ -1,36 +1,28 @@
 """The frameworks' examples, launched as their docstrings say."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from manual import ROOT
-
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-ON_TWO_RANKS = [*TORCHRUN, "--nproc-per-node=2"]
+from ranks import run_python
 
 
-def run_example(name, launcher, folder, *arguments):
-    command = [sys.executable, *launcher, ROOT / "examples" / name, "--steps=13", *arguments]
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=240
-    )
+def run_example(name, folder, *arguments, under_torchrun=True):
+    script = ROOT / "examples" / name
+    done = run_python(script, "--steps=13", *arguments, under_torchrun=under_torchrun, cwd=folder)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Bucketline after 13 steps\n.*auto.*\n.* ms predicted", done.stdout)
 
 
 def test_lightning(tmp_path):
     pytest.importorskip("lightning")
-    run_example("train_lightning.py", [], tmp_path)
+    run_example("train_lightning.py", tmp_path, under_torchrun=False)
 
 
 def test_accelerate(tmp_path):
     pytest.importorskip("accelerate")
-    run_example("train_accelerate.py", ON_TWO_RANKS, tmp_path)
+    run_example("train_accelerate.py", tmp_path)
 
 
 def test_transformers(tmp_path):
@@ -41,4 +33,4 @@ def test_transformers(tmp_path):
     sizes = {"vocab_size": 130, "n_embd": 16, "n_layer": 1, "n_head": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     model.save_pretrained(tmp_path / "tiny")
-    run_example("finetune_transformers.py", ON_TWO_RANKS, tmp_path, "--model=tiny")
+    run_example("finetune_transformers.py", tmp_path, "--model=tiny")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from bucketline import _text
 from bucketline._planning import Network, Profile, Workload, parse_profile
 from bucketline._planning.files import read_text
 from bucketline._planning.hosts import Hosts
@@ -36,7 +37,8 @@ def set_up(arguments: argparse.Namespace) -> Setup:
 
     ranks = arguments.ranks or (profile.network.ranks if profile else _DEFAULT_RANKS,)
     if len(arguments.stragglers) > max(ranks):
-        raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {max(ranks)} ranks")
+        most = _text.count(max(ranks), "rank")
+        raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {most}")
     network_of, conditions = _network_model(arguments, profile, ranks)
     networks = [network_of(count) for count in ranks]
     if arguments.compute_slowdown is not None:
