@@ -51,8 +51,12 @@ uint64_t Signature::tag(uint64_t sequence) const {
 }
 
 bool Signature::is_valid() const {
-  return collective <= Collective::kBarrier && dtype <= DType::kBool && op <= ReduceOp::kProd &&
-         algorithm <= Algorithm::kNccl && compression <= Compression::kInt8 && on_gpu <= 1;
+  const auto is_named = [](auto value, const auto& names) {
+    return static_cast<size_t>(value) < names.size();
+  };
+  return is_named(collective, kCollectiveNames) && is_named(dtype, kDTypeNames) &&
+         is_named(op, kOpNames) && is_named(algorithm, kAlgorithmNames) &&
+         is_named(compression, kCompressionNames) && on_gpu <= 1;
 }
 
 std::string Signature::describe() const {
