@@ -30,7 +30,7 @@ class Learner(lightning.LightningModule):
         return Text(None, torch.device("cpu")).batches(8, seed=self.global_rank)
 
     def on_train_end(self) -> None:
-        self.print(bucketline.state_of(self.trainer.strategy.model).report())
+        self.print(bucketline.state_of(self).report())
 
 
 if __name__ == "__main__":

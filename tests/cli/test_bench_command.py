@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import pty
+import signal
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,14 @@ def test_progress_goes_to_a_terminal_and_is_wiped(arguments, under_torchrun, wor
     os.close(terminal)
     assert f"\r{words}\x1b[K\r\x1b[K" in shown
     assert json.loads(done.stdout)
+
+
+def test_a_reader_that_leaves_is_no_failure():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = _run("bench all_reduce", stdout=writer)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
 
 
 def test_info_describes_the_build(capsys):

@@ -124,7 +124,9 @@ def test_a_damaged_state_is_refused(change, message):
         bucketline.HookState(**STALE).load_state_dict(torch.load(SAMPLE) | change)
 
 
-def test_a_pending_gradient_is_not_dropped_silently():
+def test_nothing_is_dropped_silently():
+    with pytest.warns(UserWarning, match="dropped without error feedback"):
+        bucketline.HookState(**STALE).load_state_dict(torch.load(SAMPLE))
     with pytest.raises(ValueError, match="needs staleness=1"):
         bucketline.HookState().load_state_dict(torch.load(SAMPLE))
 

@@ -59,6 +59,8 @@ def test_wrap_and_attach_say_what_they_take():
         bucketline.wrap(Mlp(), stalenes=1)
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         bucketline.wrap(Mlp)
+    with pytest.raises(TypeError, match=r"'bucket_cap_mb' is none of the hook's.*DDP's own"):
+        bucketline.attach(Mlp(), bucket_cap_mb=1)
     for function in (bucketline.attach, bucketline.state_of):
         with pytest.raises(TypeError, match="takes a DistributedDataParallel module; got list"):
             function([])

@@ -121,6 +121,18 @@ def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     )
 
 
+def _late_rank():
+    ddp = hooked(Sleepy(), plan="single")
+    train(ddp, 8)
+    ddp.module.pause = 0.05 * dist.get_rank()
+    train(ddp, 8)
+    return report_of(ddp).bottleneck
+
+
+def test_the_report_does_not_call_a_long_wait_compute():
+    assert run_ranks(2, _late_rank)[0].startswith("waiting: it takes")
+
+
 def _long_run(path):
     ddp = hooked(Mlp(), plan="single", staleness=1)
     train(ddp, 130)
@@ -148,6 +160,10 @@ def _reuse(path):
         assert {call["algorithm"] for call in like_stock(plan=path, deterministic=True)} == {
             "direct"
         }
+        other_buckets = hooked(Mlp(), plan=path, ddp={"bucket_cap_mb": 25})
+        train(other_buckets, 13)
+        with pytest.raises(RuntimeError, match="reuses a saved plan measures no profile"):
+            bucketline.state_of(other_buckets).save_profile(path)
         again = hooked(Mlp(), plan=path)
         train(again, 2)
         assert report_of(again).predicted_step_ms == report_of(ddp).predicted_step_ms

@@ -27,7 +27,7 @@ class Learner(lightning.LightningModule):
 
     def on_train_end(self):
         if isinstance(self.trainer.strategy, BucketlineStrategy):
-            report = bucketline.state_of(self.trainer.strategy.model).report()
+            report = bucketline.state_of(self).report()
             self.steps_and_collectives[:] = torch.tensor(
                 [report.steps, report.collectives_per_step]
             )

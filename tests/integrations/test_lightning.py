@@ -48,6 +48,7 @@ def _trains_like_ddp(folder):
     actual = fit(BucketlineStrategy(plan="wfbp", timeout=60), folder)
     assert_same_weights(actual, fit("ddp", folder))
     assert actual.counts == (6, 3)
+    assert bucketline.state_of(actual).report().steps == 6
 
     # Lightning itself flushes the first pass of a static graph, from outside autograd.
     for ddp in ({}, {"static_graph": True}):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def make_trainer(folder, **model):
+def make_trainer(folder, use_cpu=True, **model):
     """It takes 6 steps of 2 batches."""
     from transformers import Trainer, TrainingArguments
 
@@ -27,7 +27,7 @@ def make_trainer(folder, **model):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=1e-3,
-        use_cpu=True,
+        use_cpu=use_cpu,
         disable_tqdm=True,
     )
     return Trainer(args=arguments, train_dataset=examples(48), **model or {"model": Regression()})
@@ -45,6 +45,8 @@ def train(folder, options, resume=None):
             attach(trainer)
     with pytest.raises(TypeError, match=r"use bucketline\.attach\(ddp\)"):
         attach(trainer.model)
+    with pytest.raises(TypeError, match=r"integrations\.transformers\.attach"):
+        bucketline.attach(trainer)
     return trainer.model.state_dict(), state
 
 
@@ -116,6 +118,25 @@ def _two_ranks(folder):
 def test_trainer_and_accelerate_train_like_ddp_and_the_trainer_resumes(tmp_path):
     """One set of processes does it all, as importing Transformers takes seconds."""
     run_ranks(2, _two_ranks, tmp_path)
+
+
+def _without_asking_for_cpus(folder):
+    from accelerate import Accelerator
+
+    from bucketline.integrations.transformers import attach
+
+    act_as_if_under_torchrun()
+    trainer = make_trainer(folder, use_cpu=False)
+    attach(trainer)
+    with pytest.raises(TypeError, match="on CPUs pass use_cpu=True"):
+        trainer.train()
+    with pytest.raises(TypeError, match="on CPUs pass cpu=True"):
+        bucketline.attach(Accelerator().prepare(Regression()))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the frameworks do make DDP")
+def test_ranks_that_would_each_train_alone_are_stopped(tmp_path):
+    run_ranks(2, _without_asking_for_cpus, tmp_path)
 
 
 def _alone(folder):

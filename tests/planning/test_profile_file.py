@@ -150,3 +150,14 @@ def test_another_model_is_refused_by_name(profile, change, named):
     buckets[1] = dataclasses.replace(buckets[1], **change)
     with pytest.raises(ValueError, match=f"TinyNet .* not OtherNet .*{re.escape(named)}"):
         profile.plan_for("OtherNet", buckets)
+
+
+def test_a_model_of_another_width_is_shown_by_one_parameter(profile):
+    wider = [
+        dataclasses.replace(
+            bucket, parameters=tuple(Parameter(p.name, 2 * p.bytes) for p in bucket.parameters)
+        )
+        for bucket in reversed(profile.workload.buckets)
+    ]
+    with pytest.raises(ValueError, match=r"only the profile has (\S+) .*only this model has \1 "):
+        profile.plan_for("TinyNet", wider)

@@ -116,7 +116,7 @@ def test_the_plot_and_the_timeline(simulate, tmp_path, ranks, name, mark):
         (f"{TRACE} --host-network NVLink", "needs --ranks-per-host"),
         (f"{TRACE} --ranks 1 --stragglers 2,2", "2 stragglers for 1 rank"),
         (f"{TRACE} --plot picture.doc", "use .png"),
-        (f"{TRACE} --timeline no/such/folder.json", "no/such/folder.json"),
+        (f"{TRACE} --timeline no/such/folder.json", "no/such/folder.json: No such file"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, arguments, message):

@@ -65,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, bucketline.Error) as error:
         progress.clear()
-        print(f"bucketline {arguments.command}: {error}", file=sys.stderr)
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename is not None:
+            cause = f"{error.filename}: {error.strerror}"
+        print(f"bucketline {arguments.command}: {cause}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     return status

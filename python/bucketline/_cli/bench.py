@@ -175,7 +175,7 @@ def _heading(setting: dict[str, Any], compare: bool) -> str:
     case = _CASE.format("size", "count", "type", "redop", "root")
     figures = _FIGURES.format("time", "algbw", "busbw", "#wrong")
     units = _FIGURES.format("(us)", "(GB/s)", "(GB/s)", "")
-    lines = ["  " + "  ".join(f"{name} {value}" for name, value in setting.items())]
+    lines = ["  " + "  ".join(f"{name} {value or 'none'}" for name, value in setting.items())]
     if compare:
         owners = (name.rjust(len(figures)) for name in ("bucketline", "torch.distributed"))
         lines.append(" " * len(case) + "".join(owners))

@@ -114,7 +114,7 @@ def _network_model(
 def _profiled_model(
     path: str, measured: Network, ranks: tuple[int, ...], per_host: int, local: Link, layout: str
 ) -> tuple[Callable[[int], Network], str]:
-    words = f"the network measured on {measured.ranks} ranks"
+    words = f"the network measured on {_text.count(measured.ranks, 'rank')}"
     if set(ranks) == {measured.ranks} and per_host == 1 and (measured.curves or ranks[0] == 1):
         return lambda count: measured, words
     if not measured.curves or measured.ranks == 1:

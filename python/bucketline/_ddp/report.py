@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from bucketline import _planning, _text
 from bucketline._ddp.layout import Layout
 from bucketline._ddp.recorder import Recorder
-from bucketline._planning import Plan, Profile
+from bucketline._planning import Plan, Prediction, Profile
 
 _MOST_GROUPS_SHOWN = 12
+_LEAST_SPEED_UP_SHOWN = 1.05
+# A wait twice the predicted one, and longer by this share of the step, has another cause.
+_UNEXPLAINED = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,13 @@ class Report:
             ("step", f"{measured} measured, {predicted} predicted"),
             ("exposed", f"{_ms(self.exposed_ms)} a step spent waiting for gradients"),
             ("sent", f"{_text.size(self.bytes_per_step)} a step, in {collectives}"),
-            ("bottleneck", self.bottleneck or "not known yet"),
+            ("bottleneck", self.bottleneck or "not known"),
         ]
         for options, step in self.step_ms_with.items():
             speed_up = (self.predicted_step_ms or step) / step
-            rows.append(("adding", f"{options}: {_ms(step)} a step, {speed_up:.1f} times as fast"))
+            if speed_up >= _LEAST_SPEED_UP_SHOWN:
+                gain = f"{_ms(step)} predicted, {speed_up:.2f} times as fast"
+                rows.append(("adding", f"{options}: {gain}"))
         for number, group in enumerate(self.groups[:_MOST_GROUPS_SHOWN]):
             more = len(group.parameters) - 1
             held = group.parameters[0] + (f" and {more} more" if more else "")
@@ -99,10 +104,19 @@ def make_report(
         exposed_ms=exposed * 1e3 if measured else None,
         collectives_per_step=ran[-1].collectives if ran else len(groups),
         bytes_per_step=_planning.bytes_sent(plan, buckets),
-        bottleneck=prediction.bottleneck if prediction else None,
+        bottleneck=_bottleneck(prediction, measured, exposed) if prediction else None,
         step_ms_with={options: step * 1e3 for options, step in others.items()},
     )
 
 
+def _bottleneck(prediction: Prediction, step: float, wait: float) -> str:
+    if wait <= max(2 * prediction.exposed, prediction.exposed + _UNEXPLAINED * step):
+        return prediction.bottleneck
+    return (
+        f"waiting: it takes {wait / step:.0%} of this rank's step, far more than predicted; "
+        "another rank is slower, or the host or the link is busier than when it was measured"
+    )
+
+
 def _ms(value: float | None) -> str:
-    return "not yet" if value is None else f"{value:,.2f} ms"
+    return "nothing" if value is None else f"{value:,.2f} ms"

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -89,7 +90,11 @@ class HookState:
             _LOG.warning("%s is not written: on one process nothing is measured", path)
             return
         if self._driver is None or (profile := self._driver.tuner.profile) is None:
-            raise RuntimeError("there is no profile yet; it is complete after 12 training steps")
+            raise RuntimeError(
+                "there is no profile yet; it is complete within 12 training steps"
+                if isinstance(self._settings.plan, str)
+                else "a run that reuses a saved plan measures no profile; use plan='auto'"
+            )
         recorder = self._driver.recorder
         measured, _ = recorder.typical(recorder.under(profile.plan))
         _planning.save_profile(dataclasses.replace(profile, measured_step=measured or None), path)
@@ -111,6 +116,11 @@ class HookState:
         saved = Checkpoint.from_dict(state_dict)
         if saved.pending and not self._settings.staleness:
             raise ValueError("the hook's state holds a pending gradient, which needs staleness=1")
+        if saved.residuals and not self._settings.error_feedback:
+            warnings.warn(
+                "the hook's state holds rounding errors, which are dropped without error feedback",
+                stacklevel=2,
+            )
         if self._driver is None:
             self._loaded = saved
         else:

@@ -1,17 +1,14 @@
 """Puts the hook on a module in one call."""
 
 import inspect
-import os
 import warnings
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketline._ddp import finding
+from bucketline._ddp import finding, without_ddp
 from bucketline._ddp.state import HookState, comm_hook
 
 # Fine enough for any plan, yet biases and norms ride with their neighbours: each bucket costs a
@@ -21,8 +18,7 @@ FINE_BUCKET_CAP_MB = 0.25
 _COMPILER_CAP_BYTES = 25 << 20
 
 _HOOK_OPTIONS = frozenset(inspect.signature(HookState).parameters) - {"process_group"}
-# Those that `attach` returned for plain modules, on one process.
-_IDLE_STATES: weakref.WeakKeyDictionary[torch.nn.Module, HookState] = weakref.WeakKeyDictionary()
+_LISTED_OPTIONS = ", ".join(sorted(_HOOK_OPTIONS))
 
 
 def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
@@ -41,28 +37,27 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     return ddp
 
 
-def attach(ddp: torch.nn.Module, **options: Any) -> HookState:
+def attach(ddp: object, **options: Any) -> HookState:
     """Gives the hook to an existing DDP module, compiled or not. All ranks call this together.
 
     On one process, where frameworks make no DDP module, a plain one gets a state that stays idle.
     """
-    if not (_is_plain_module(ddp) and _is_only_process()):
-        return register(_as_ddp(ddp, "attach"), HookState(**options))
-    state = _IDLE_STATES[finding.uncompiled(ddp)] = HookState(**options)
+    state, plain = new_state(options), without_ddp.plain_module(ddp)
+    if plain is None or not without_ddp.is_only_process():
+        return register(_as_ddp(ddp, "attach"), state)
+    without_ddp.STATES[plain] = state
     state._stay_idle()
     # Without Accelerate's mark, the process group may just not exist yet.
-    if not getattr(ddp, "_is_accelerate_prepared", False):
-        warnings.warn(
-            f"Bucketline stays idle: this is the only process, and {_not_ddp(ddp, 'attach')}",
-            stacklevel=2,
-        )
+    if not without_ddp.is_from_accelerate(ddp):
+        advice = without_ddp.explain(ddp, "attach")
+        warnings.warn(f"Bucketline stays idle in a job of one process. {advice}", stacklevel=2)
     return state
 
 
-def state_of(ddp: torch.nn.Module) -> HookState:
+def state_of(ddp: object) -> HookState:
     """The state of the hook that this DDP module calls."""
-    if _is_plain_module(ddp) and (idle := _IDLE_STATES.get(finding.uncompiled(ddp))):
-        return idle
+    if (plain := without_ddp.plain_module(ddp)) is not None and plain in without_ddp.STATES:
+        return without_ddp.STATES[plain]
     module = _as_ddp(ddp, "state_of")
     states = [each for each in finding.registered_states(module) if isinstance(each, HookState)]
     if not states:
@@ -70,6 +65,16 @@ def state_of(ddp: torch.nn.Module) -> HookState:
     if states[-1]._driver is None and not finding.calls_a_hook(module):
         raise ValueError("a copy of a DDP module calls no comm hook; call bucketline.attach(copy)")
     return states[-1]
+
+
+def new_state(options: Mapping[str, Any]) -> HookState:
+    """For a DDP module that somebody else makes."""
+    if unknown := options.keys() - _HOOK_OPTIONS - {"process_group"}:
+        raise TypeError(
+            f"{min(unknown)!r} is none of the hook's options: {_LISTED_OPTIONS}. "
+            "DDP's own arguments go to whatever makes the DDP module"
+        )
+    return HookState(**options)
 
 
 def split_options(
@@ -86,7 +91,7 @@ def split_options(
         raise TypeError(
             f"{min(unknown)!r} is neither an argument of "
             f"{' or '.join(taker.__name__ for taker in takers)} nor one of the hook's options: "
-            f"{', '.join(sorted(_HOOK_OPTIONS))}"
+            f"{_LISTED_OPTIONS}"
         )
     cap = others.get("bucket_cap_mb")
     # A cap of no bytes crashes some versions of DDP, and one byte means the same.
@@ -97,7 +102,8 @@ def split_options(
 def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     """Connects at once, so that whatever is wrong is raised here and not in the first step."""
     if finding.calls_a_hook(ddp):
-        raise ValueError("this DDP module has a comm hook already, and DDP allows only one")
+        whose = "" if ddp.mixed_precision is None else ", for its mixed_precision"
+        raise ValueError(f"this DDP module has a comm hook already{whose}, and DDP allows only one")
     state._connect(ddp)
     ddp.register_comm_hook(state, comm_hook)
     if ddp.bucket_bytes_cap < 1 << 20:
@@ -105,31 +111,8 @@ def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     return state
 
 
-def _is_plain_module(module: object) -> bool:
-    inner = finding.uncompiled(module)
-    return isinstance(inner, torch.nn.Module) and not isinstance(inner, DistributedDataParallel)
-
-
-def _is_only_process() -> bool:
-    if dist.is_initialized():
-        return dist.get_world_size() == 1
-    return os.environ.get("WORLD_SIZE", "1") == "1"
-
-
 def _as_ddp(module: object, function: str) -> DistributedDataParallel:
     ddp = finding.uncompiled(module)
     if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(_not_ddp(ddp, function))
+        raise TypeError(without_ddp.explain(ddp, function))
     return ddp
-
-
-def _not_ddp(given: object, function: str) -> str:
-    parts = given.named_modules() if isinstance(given, torch.nn.Module) else ()
-    inside = [name for name, part in parts if isinstance(part, DistributedDataParallel)]
-    cure = (
-        f"Pass its submodule {inside[0]}"
-        if inside
-        else "For a plain module use bucketline.wrap(module) once the process group exists. "
-        f"Where a framework makes DDP, call {function} after it has"
-    )
-    return f"{function} takes a DistributedDataParallel module; got {type(given).__name__}. {cure}"

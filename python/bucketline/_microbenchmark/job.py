@@ -54,6 +54,8 @@ def _first_failure(processes: list[multiprocessing.context.ForkProcess]) -> int:
         for sentinel in ended:
             process = running.pop(cast(int, sentinel))
             process.join()
+            if process.exitcode == -signal.SIGPIPE:
+                return 128 + signal.SIGPIPE  # the reader has left, which is no rank's failure
             if process.exitcode:
                 status, patience = status or max(process.exitcode, 1), 3.0
     return status

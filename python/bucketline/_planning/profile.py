@@ -30,7 +30,7 @@ class Profile:
         if saved == present:
             return
         differences = [
-            f"only {owner} has {next(iter(extra))}"
+            f"only {owner} has {min(extra)}"
             for owner, extra in (("the profile", saved - present), ("this model", present - saved))
             if extra
         ]

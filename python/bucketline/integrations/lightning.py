@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketline._ddp import HookState, attach
+from bucketline._ddp import HookState, attach, without_ddp
 from bucketline._ddp.wrapping import split_options
 from bucketline._options import check_timeout
 
@@ -42,6 +42,7 @@ class BucketlineStrategy(DDPStrategy):
         ddp = super()._setup_model(model)
         scaler = getattr(self.precision_plugin, "scaler", None)
         self._hook_state = attach(ddp, **{"grad_scaler": scaler, **self._hook_options})
+        without_ddp.STATES[model] = self._hook_state  # for state_of(), also once fit() has ended
         return ddp
 
     def save_checkpoint(

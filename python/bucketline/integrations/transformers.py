@@ -7,9 +7,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
-from bucketline._ddp import HookState
+from bucketline._ddp import HookState, without_ddp
 from bucketline._ddp.finding import registered_states, uncompiled
-from bucketline._ddp.wrapping import FINE_BUCKET_CAP_MB, register
+from bucketline._ddp.wrapping import FINE_BUCKET_CAP_MB, new_state, register
 
 __all__ = ["attach"]
 
@@ -37,7 +37,7 @@ def attach(trainer: Trainer, **options: Any) -> HookState:
 
 class _Callback(TrainerCallback):
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
-        self.hook_state = HookState(**options)
+        self.hook_state = new_state(options)
         self._trainer = trainer
         self._has_own_scaler = "grad_scaler" in options
         self._resumed: dict[str, Any] | None = None
@@ -51,10 +51,11 @@ class _Callback(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         ddp = uncompiled(self._trainer.model_wrapped)
         if not isinstance(ddp, DistributedDataParallel):
-            if self._trainer.args.world_size > 1:
+            if not without_ddp.is_only_process():
                 raise TypeError(
-                    f"Bucketline needs DDP, but the trainer runs a {type(ddp).__name__} on "
-                    f"{self._trainer.args.world_size} processes; leave out FSDP and DeepSpeed"
+                    f"Bucketline needs DDP, but the trainer runs a {type(ddp).__name__} in a job "
+                    "of several processes; on CPUs pass use_cpu=True, and leave out FSDP and "
+                    "DeepSpeed"
                 )
             self.hook_state._stay_idle()
             return
