@@ -28,6 +28,7 @@ class Paths:
         self._gpu_set_up = threading.Lock()
         self.gpu: GpuPath | None = None
         self.places = connection.places
+        self.shared_cores = connection.shared_cores
         self.hosts = tuple(place.host for place in connection.places)
 
     @property

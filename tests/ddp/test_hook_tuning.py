@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import time
 from unittest import mock
 
@@ -119,6 +120,32 @@ def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     assert all(
         by_kind["backward"]["ts"] < each["ts"] <= each["ts"] + each["dur"] <= end for each in sent
     )
+
+
+def _on_one_core(path, is_busy, transport):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    ddp = hooked(Sleepy(400), transport=transport)
+    ddp.module.pause = 0.02
+    # Sleep that counts as processor time makes a busy pass whatever else the machine runs.
+    with mock.patch("time.thread_time", time.monotonic if is_busy else lambda: 0.0):
+        train(ddp, 12)
+    if dist.get_rank() == 0:
+        bucketline.state_of(ddp).save_profile(path)
+
+
+@pytest.mark.parametrize(
+    ("is_busy", "transport", "overlaps"),
+    [(True, "auto", False), (False, "auto", True), (True, "tcp", True)],
+)
+def test_auto_does_not_overlap_where_sending_needs_the_cores_that_compute(
+    is_busy, transport, overlaps, tmp_path
+):
+    run_ranks(2, _on_one_core, tmp_path / "profile.json", is_busy, transport)
+    profile = _planning.load_profile(tmp_path / "profile.json")
+    slowdowns = profile.network.interference
+    assert profile.plan.name == "auto"
+    assert ((slowdowns.compute, slowdowns.collectives) != (2, 2)) == overlaps
+    assert overlaps or len(profile.plan.groups) == 1
 
 
 def _late_rank():

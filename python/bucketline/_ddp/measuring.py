@@ -40,6 +40,13 @@ def _moments(clock: Clock, step: Step) -> list[float]:
     return [max(0.0, clock.seconds(step.start, mark)) for mark in marks]
 
 
+def fills_cores(control: Control, steps: Sequence[Step], cores: float) -> bool:
+    """Whether the training threads of all ranks leave less than half a core free in backward."""
+    shares = [step.processor / _backward(step) for step in steps if _backward(step) > 0]
+    (busy,) = control.combine([statistics.median(shares or [0.0])], "sum")
+    return busy > max(cores - 0.5, cores / 2)
+
+
 def measure_interference(
     control: Control, alone: Sequence[Step], beside: Sequence[Step], sending: float
 ) -> tuple[float, float]:

@@ -54,6 +54,7 @@ class Tuner:
         self._poll: Poll | None = None
         self._network: Network | None = None
         self._steps_alone: list[Step] = []
+        self._takes_turns = False  # sending and compute can only share the same busy cores
         self._phase = _Phase.FIXED
         self._steps_left = 0
         self.layout: Layout = ()
@@ -138,12 +139,21 @@ class Tuner:
         # Steps that overlapped already include what that costs, and a GPU's is taken as nothing.
         self._set_slowdowns(1.0, 1.0)
         is_worth_trying = self._settings.plan not in _TIMING_FREE and not staleness
-        if is_worth_trying and self._owner.device.type == "cpu":
+        is_worth_trying &= self._owner.device.type == "cpu"
+        self._takes_turns = is_worth_trying and self._has_no_spare_core()
+        if self._takes_turns:
+            self._set_slowdowns(2.0, 2.0)
+        elif is_worth_trying:
             self.plan = self._planned_by_rank_0(lanes=1, staleness=0).plan
             if len(self.plan.groups) > 1:
                 self._enter(_Phase.TRYING, _MEASURED_STEPS)
                 return
         self._settle(staleness)
+
+    def _has_no_spare_core(self) -> bool:
+        """A trial would not show it: a pass that computes varies by more than overlap costs."""
+        cores = self._communicator._paths.shared_cores
+        return cores is not None and measuring.fills_cores(self._control, self._steps_alone, cores)
 
     def _second_lane_from(self, workload: Workload) -> float:
         """How slow sending must be for a second lane to be tried. It takes a GPU's memory."""
@@ -162,7 +172,8 @@ class Tuner:
         self._settle(staleness)
 
     def _settle(self, staleness: int) -> None:
-        self.profile = self._planned_by_rank_0(self._lanes, staleness, self.profile)
+        old = None if self._takes_turns else self.profile
+        self.profile = self._planned_by_rank_0(self._lanes, staleness, old)
         self.plan = self.profile.plan
         expected = [0.0, 0.0]
         if self._communicator.rank == 0:
@@ -201,6 +212,9 @@ class Tuner:
         return _planning.parse_profile(self._control.from_rank_0(text), "rank 0's profile")
 
     def _make(self, name: str, network: Network, lanes: int, staleness: int) -> Plan:
+        if name == "auto" and self._takes_turns and not staleness:
+            # Small groups would look cheaper only because the probe's data stays in the caches.
+            return dataclasses.replace(self._make("single", network, lanes, 0), name=name)
         only = self._settings.only_algorithm
         return _planning.make_plan(
             self._workload,

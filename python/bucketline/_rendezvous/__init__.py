@@ -15,7 +15,7 @@ from bucketline import _core
 from bucketline._errors import Error, MismatchError
 from bucketline._rendezvous.addresses import propose_address, settle_address
 from bucketline._rendezvous.board import Board, list_ranks
-from bucketline._rendezvous.cores import describe_cores, is_crowded
+from bucketline._rendezvous.cores import describe_cores, is_crowded, usable_cores
 
 _log = logging.getLogger("bucketline")
 
@@ -39,6 +39,8 @@ class Connection:
     native: _core.Communicator
     board: Board
     places: tuple[Place, ...]
+    # The cores of the one host, if all data goes through its memory: sending is then their work.
+    shared_cores: float | None
 
 
 def resolve_group(process_group: object) -> dist.ProcessGroup:
@@ -85,10 +87,11 @@ def connect(
                 _core.Member(place.hostname, place.host, other["local_name"], place.ip, place.port)
                 for place, other in zip(places, greetings, strict=True)
             ]
+            cores = [other["cores"] for other in greetings]
             native = _core.Communicator(
                 endpoint,
                 _core.Roster(rank, members, greetings[0]["secret"], lanes, transport != "tcp"),
-                crowded=is_crowded([other["cores"] for other in greetings]),
+                crowded=is_crowded(cores),
                 patience=_core.Patience(
                     timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout
                 ),
@@ -102,7 +105,7 @@ def connect(
         native.close()
         raise
     _log.info("rank %d of %d is connected: %s", rank, len(places), places[rank])
-    return Connection(native, board, places)
+    return Connection(native, board, places, None if places[0].ip else usable_cores(cores))
 
 
 def _check_agreement(board: Board, own: Mapping[str, object]) -> None:

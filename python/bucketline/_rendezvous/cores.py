@@ -1,4 +1,4 @@
-"""Finds out whether ranks outnumber cores, in which case no rank may spin."""
+"""Counts the cores that the ranks have. Where ranks outnumber them, no rank may spin."""
 
 import math
 import os
@@ -38,13 +38,20 @@ def is_crowded(ranks: Sequence[Cores]) -> bool:
     return any(_is_machine_crowded(members) for members in machines.values())
 
 
+def usable_cores(members: Sequence[Cores]) -> float:
+    """How many the ranks of one machine have between them."""
+    return min(_allowed(members), *(member["quota"] or math.inf for member in members))
+
+
+def _allowed(members: Sequence[Cores]) -> int:
+    return len({core for member in members for core in member["allowed"]})
+
+
 def _is_machine_crowded(members: list[Cores]) -> bool:
-    allowed = len({core for member in members for core in member["allowed"]})
-    quota = min(member["quota"] or math.inf for member in members)
     # A subgroup competes with the launcher's other ranks, unless those are pinned elsewhere.
-    is_pinned = allowed < members[0]["present"]
+    is_pinned = _allowed(members) < members[0]["present"]
     rivals = 1 if is_pinned else max(member["local_ranks"] for member in members)
-    return max(len(members), rivals) > min(allowed, quota)
+    return max(len(members), rivals) > usable_cores(members)
 
 
 def _read(path: str) -> str:
