@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "host/tuning.h"
 
 namespace bucketline {
 
@@ -35,7 +36,8 @@ const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decisio
         make_schedule(*choice.recipe, request.collective, request.root, topology_);
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
-  last = {request, bytes, &known->second, choice.block_bytes};
+  last = {request, bytes, &known->second,
+          block_that_stays_cached(choice, request.collective, topology_)};
   return last;
 }
 

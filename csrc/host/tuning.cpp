@@ -13,6 +13,9 @@ constexpr size_t kSmallestBlock = 4 * kKiB;
 // For up to 8 ranks. Larger jobs seldom use all their channels, and untouched slots cost nothing.
 constexpr size_t kMemoryBudget = 28 * kKiB * kKiB;
 constexpr int kBudgetedRanks = 8;
+constexpr size_t kCacheBudget = 8 * kKiB * kKiB;
+// Below this, the messages cost more than the cache saves.
+constexpr size_t kSmallestCachedBlock = 16 * kKiB;
 
 size_t fit_slot(size_t wanted, const Topology& topology, int lanes) {
   const auto ranks = static_cast<size_t>(std::min(topology.size(), kBudgetedRanks));
@@ -43,6 +46,18 @@ Link host_link(const Topology& topology, int lanes) {
           .smallest_block = kSmallestBlock,
           .largest_block = fit_slot(64 * kKiB, topology, lanes),
           .per_byte_summed = 0.2e-9};
+}
+
+size_t block_that_stays_cached(const Choice& choice, Collective collective,
+                               const Topology& topology) {
+  size_t block = choice.block_bytes;
+  const bool joins_all_pairs =
+      choice.recipe->algorithm == Algorithm::kDirect && !is_rooted(collective);
+  if (!joins_all_pairs || !topology.crowded || topology.over_tcp) return block;
+  const auto ranks = static_cast<size_t>(topology.size());
+  const size_t slots = ranks * (ranks - 1) * Channel::kSlots;
+  while (block > kSmallestCachedBlock && block * slots > kCacheBudget) block /= 2;
+  return block;
 }
 
 Spin spin_while_awaited(const Topology& topology) {

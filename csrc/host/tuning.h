@@ -11,6 +11,11 @@ namespace bucketline {
 // that all lanes' slots and scratch stay within the memory budget.
 Link host_link(const Topology& topology, int lanes);
 
+// Where ranks take turns on the cores, each fills all its slots before the next one reads them. An
+// exchange between all pairs then needs smaller blocks, or its data leaves the cache on the way.
+size_t block_that_stays_cached(const Choice& choice, Collective collective,
+                               const Topology& topology);
+
 // How long a thread that has nothing to do keeps looking before it sleeps, in seconds.
 struct Spin {
   double busy = 0;      // without giving up the core

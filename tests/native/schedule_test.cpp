@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "check.h"
+#include "host/tuning.h"
 #include "schedule/checker.h"
 #include "schedule/model.h"
 
@@ -111,6 +112,22 @@ void the_model_follows_size_and_link() {
   check(choice(Collective::kBroadcast, 1U << 28U).block_bytes == 512U << 10U);
 }
 
+void crowded_ranks_exchange_smaller_blocks() {
+  const auto kib = [](int ranks, bool crowded, Algorithm algorithm,
+                      Collective collective = Collective::kAllReduce) {
+    const Topology topology{.hosts = std::vector<int>(ranks, 0), .crowded = crowded};
+    const Choice choice = choose(collective, algorithm, 1U << 28U, ranks, host_link(topology, 1));
+    return block_that_stays_cached(choice, collective, topology) >> 10U;
+  };
+  check(kib(4, true, Algorithm::kAuto) == 64);
+  check(kib(6, true, Algorithm::kAuto) == 32);
+  check(kib(8, true, Algorithm::kAuto) == 16);
+  check(kib(64, true, Algorithm::kDirect) == 16);
+  check(kib(8, false, Algorithm::kDirect) == 64);
+  check(kib(8, true, Algorithm::kRing) == 64);
+  check(kib(8, true, Algorithm::kDirect, Collective::kBroadcast) == 64);
+}
+
 }  // namespace
 }  // namespace bucketline::testing
 
@@ -120,5 +137,6 @@ int main(int argc, char** argv) {
                    {{"right", every_schedule_is_right_on_1_to_64_ranks},
                     {"broken", broken_schedules_are_rejected},
                     {"hosts", a_ring_enters_each_host_once},
-                    {"model", the_model_follows_size_and_link}});
+                    {"model", the_model_follows_size_and_link},
+                    {"crowded", crowded_ranks_exchange_smaller_blocks}});
 }
