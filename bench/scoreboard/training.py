@@ -52,7 +52,7 @@ def _rank(rank: int, store: str, steps: int, results: "SimpleQueue[object]") -> 
     if rank == 0:
         report = bucketline.state_of(models["`bucketline.wrap`"]).report()
         print(
-            f"\nThe plan has {len(report.groups)} groups; rank 0 waits {report.exposed_ms:.1f} ms."
+            f"\nGroups in the plan: {len(report.groups)}. Rank 0 waits {report.exposed_ms:.1f} ms."
         )
         results.put(dict(zip(models, seconds[_WARM_UP_STEPS:].T.tolist(), strict=True)))
 
