@@ -20,6 +20,7 @@ FLAT_ALGORITHMS = tuple(name for name in HOST_ALGORITHMS if name != HIERARCHICAL
 CODECS = tuple(CATALOGUE.codecs)
 COMPRESSIONS = (None, *CODECS)
 TRANSPORTS = ("auto", "shm", "tcp")
+GPU_TRANSPORTS = ("auto", "nccl", "peer")
 MAX_LANES = 16
 
 _Choice = TypeVar("_Choice", bound=str | None)

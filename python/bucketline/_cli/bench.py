@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_choice("--algorithm", choices=_options.ALGORITHMS, default="auto")
     add_choice("--compression", choices=("none", *_options.CODECS), default="none")
     add_choice("--transport", choices=_options.TRANSPORTS, default="auto")
+    add_choice("--gpu-transport", choices=_options.GPU_TRANSPORTS, default="auto")
     add_choice("--device", choices=("cpu", "cuda"), default="cpu")
     add_number(
         "--lanes",
@@ -176,6 +177,7 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
         compression=codec,
         lanes=arguments.lanes,
         transport=arguments.transport,
+        gpu_transport=arguments.gpu_transport,
         device=arguments.device,
         compare=arguments.compare,
     )
@@ -184,7 +186,7 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
 def _run_rank(sweep: "Sweep", as_json: bool, group: "ProcessGroup") -> int:
     from bucketline._microbenchmark.sweep import measure
 
-    names = ("device", "transport", "algorithm", "compression", "lanes")
+    names = ("device", "transport", "gpu_transport", "algorithm", "compression", "lanes")
     setting = {"collective": sweep.collective, "ranks": group.size()}
     setting |= {name: getattr(sweep, name) for name in names}
     rows: list[dict[str, Any]] = []

@@ -27,9 +27,16 @@ class Communicator:
         *,
         lanes: int = 2,
         transport: str = "auto",
+        gpu_transport: str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
-        self._context = Context(process_group, lanes=lanes, transport=transport, timeout=timeout)
+        self._context = Context(
+            process_group,
+            lanes=lanes,
+            transport=transport,
+            gpu_transport=gpu_transport,
+            timeout=timeout,
+        )
         self._run = self._context.run  # a small all-reduce would feel the second lookup
 
     @property

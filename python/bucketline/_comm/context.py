@@ -36,21 +36,25 @@ class Context:
         lanes: object,
         transport: object,
         timeout: object,
+        gpu_transport: object = "auto",
         agree_on: Mapping[str, object] = {},
     ) -> None:
         self.lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
         transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
+        on_gpu = _options.check_choice("gpu_transport", gpu_transport, _options.GPU_TRANSPORTS)
         given = None if timeout is None else _options.check_timeout(timeout)
         group = rendezvous.resolve_group(process_group)
         self.timeout = seconds = given or _group_timeout(group)
         self.rank, self.world_size = group.rank(), group.size()
+        settings = {**agree_on, "gpu_transport": on_gpu}
         connection = rendezvous.connect(
-            group, lanes=self.lanes, transport=transport, timeout=seconds, settings=agree_on
+            group, lanes=self.lanes, transport=transport, timeout=seconds, settings=settings
         )
         self.locations = connection.locations
         self.hosts = tuple(location.host for location in self.locations)
         self.shared_cores = connection.shared_cores
-        self.gpu = Gpu(self.rank, self.hosts, self.lanes, seconds, connection.meeting.exchange)
+        exchange = connection.meeting.exchange
+        self.gpu = Gpu(self.rank, self.hosts, self.lanes, on_gpu, seconds, exchange)
         check_options = functools.partial(_check_options, self.world_size, self.lanes)
         self.run: _core.Run = connection.dispatcher.entry(check_options, self.gpu.open)
         self._dispatcher: _core.Dispatcher | None = connection.dispatcher

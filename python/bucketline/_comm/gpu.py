@@ -71,6 +71,7 @@ class Gpu:
     rank: int
     hosts: tuple[int, ...]
     lanes: int
+    transport: str
     timeout: float
     exchange: Callable[[str], list[str]]
     is_open: bool = False

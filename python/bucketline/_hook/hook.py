@@ -50,6 +50,7 @@ class Hook:
             process_group or module.process_group,
             lanes=lanes + settings.staleness,
             transport=settings.transport,
+            gpu_transport=settings.gpu_transport,
             timeout=settings.timeout,
             agree_on=settings.to_agree_on(),
         )

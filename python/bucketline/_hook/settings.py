@@ -31,6 +31,7 @@ class Settings:
     lanes: int | None  # None unless the user has asked for a number
     transport: str
     timeout: float | None  # None follows the process group
+    gpu_transport: str = "auto"
 
     @staticmethod
     def checked(**given: object) -> "Settings":
@@ -54,6 +55,9 @@ class Settings:
             lanes=_check_lanes(given["lanes"]),
             transport=_options.check_choice("transport", given["transport"], _options.TRANSPORTS),
             timeout=None if given["timeout"] is None else _options.check_timeout(given["timeout"]),
+            gpu_transport=_options.check_choice(
+                "gpu_transport", given["gpu_transport"], _options.GPU_TRANSPORTS
+            ),
         )
         settings._check_deterministic()
         return settings

@@ -58,6 +58,7 @@ class HookState:
         deterministic: bool | None = None,
         lanes: int | None = None,
         transport: str = "auto",
+        gpu_transport: str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
@@ -76,6 +77,7 @@ class HookState:
             deterministic=deterministic,
             lanes=lanes,
             transport=transport,
+            gpu_transport=gpu_transport,
             timeout=timeout,
         )
         self._reset(settings, process_group)

@@ -32,6 +32,7 @@ class Sweep:
     transport: str
     device: str
     compare: bool
+    gpu_transport: str = "auto"
 
 
 def measure(
@@ -46,7 +47,9 @@ def measure(
             rank=group.rank(),
             world_size=group.size(),
         )
-    with Communicator(group, lanes=sweep.lanes, transport=sweep.transport) as comm:
+    with Communicator(
+        group, lanes=sweep.lanes, transport=sweep.transport, gpu_transport=sweep.gpu_transport
+    ) as comm:
         cases = list(_cases(sweep, comm))
         for number, case in enumerate(cases, 1):
             announce(case, number, len(cases))
