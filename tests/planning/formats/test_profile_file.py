@@ -55,6 +55,25 @@ def test_the_lack_of_a_spare_core_is_saved_beside_what_was_measured(profile):
     assert json.loads(format_profile(busy)) == json.loads(edited("network.spare_core", False))
 
 
+def with_deferred_groups(profile):
+    buckets = (dataclasses.replace(each, needed=0.001) for each in profile.workload.buckets)
+    groups = (
+        dataclasses.replace(group, lane=0, deferred=1 / (1 + number), turn=7 - number)
+        for number, group in enumerate(profile.plan.groups)
+    )
+    return dataclasses.replace(
+        profile,
+        workload=dataclasses.replace(profile.workload, buckets=tuple(buckets), update=0.0005),
+        plan=dataclasses.replace(profile.plan, groups=tuple(groups), staleness=0),
+    )
+
+
+def test_first_uses_shares_and_turns_are_saved(profile):
+    deferring = with_deferred_groups(profile)
+    assert parse_profile(format_profile(deferring), "p") == deferring
+    assert deferring.plan_for("TinyNet", profile.workload.buckets) == deferring.plan
+
+
 def test_a_whole_number_may_have_a_decimal_point(profile):
     assert repr(parse_profile(edited("network.ranks", 4.0), "p")) == repr(profile)
 
@@ -90,6 +109,8 @@ def test_unknown_keys_are_ignored(profile):
         ("network.slowdown.compute", 0.5, "network.slowdown: the slowdown of compute must be"),
         ("network.algorithms.ring.seconds", [3, 2, 1], "algorithms.ring: a curve's times must not"),
         ("plan.groups.0.lane", 16, "plan.groups[0]: lane must be from 0 to 15"),
+        ("plan.groups.0.deferred", 50, "plan.groups[0]: deferred must be a share from 0 to 1"),
+        ("plan.groups.0.deferred", 1, "plan: a plan that defers all-gathers must use lane 0 only"),
         ("plan.groups.3", ..., "plan: the groups must hold each of the 4 buckets once"),
         (
             "plan.groups",

@@ -34,6 +34,7 @@ class _Bucket(Struct):
     ready_s: Real
     dtype: str
     parameters: list[_Parameter]
+    needed_s: Real | None = None
 
 
 class _Curve(Struct):
@@ -63,6 +64,8 @@ class _Group(Struct):
     buckets: list[Whole]
     lane: Whole
     algorithm: str
+    deferred: Real = Real(0)
+    turn: Whole = Whole(0)
 
 
 class _Plan(Struct):
@@ -85,6 +88,7 @@ class _Profile(Struct):
     buckets: Annotated[list[_Bucket], msgspec.Meta(max_length=MAX_LAYERS)]
     network: _Network
     plan: _Plan
+    update_s: Real = Real(0)
 
 
 def save_profile(profile: Profile, path: StrPath) -> None:
@@ -106,10 +110,12 @@ def format_profile(profile: Profile) -> str:
         "device": profile.device,
         "forward_s": workload.forward,
         "rest_s": workload.rest,
+        **({"update_s": workload.update} if workload.update else {}),
         "measured_step_s": profile.measured_step,
         "buckets": [
             {
                 "ready_s": bucket.ready,
+                **({} if bucket.needed is None else {"needed_s": bucket.needed}),
                 "dtype": bucket.dtype,
                 "parameters": [dataclasses.asdict(each) for each in bucket.parameters],
             }
@@ -124,7 +130,7 @@ def format_profile(profile: Profile) -> str:
             **({} if network.spare_core else {"spare_core": False}),
             **({} if network.hosts is None else {"hosts": network.hosts}),
         },
-        "plan": dataclasses.asdict(plan),
+        "plan": {**dataclasses.asdict(plan), "groups": list(map(_format_group, plan.groups))},
     }
     return json.dumps(document, indent=1) + "\n"
 
@@ -133,6 +139,11 @@ def parse_profile(text: str, source: str) -> Profile:
     """The inverse of `format_profile`. `source` names the text in errors."""
     with blaming(source):
         return _profile(parse_json(text))
+
+
+def _format_group(group: Group) -> dict[str, Any]:
+    halves = {"deferred": group.deferred, "turn": group.turn} if group.deferred else {}
+    return {"buckets": group.buckets, "lane": group.lane, "algorithm": group.algorithm, **halves}
 
 
 def _format_curves(curves: Mapping[str, Curve]) -> dict[str, Any]:
@@ -153,7 +164,8 @@ def _profile(document: object) -> Profile:
     saved = convert(document, _Profile)
     buckets = tuple(_bucket(each, f"buckets[{at}]") for at, each in enumerate(saved.buckets))
     with blaming("buckets"):
-        workload = Workload(saved.model, buckets, float(saved.forward_s), float(saved.rest_s))
+        forward, rest = float(saved.forward_s), float(saved.rest_s)
+        workload = Workload(saved.model, buckets, forward, rest, update=float(saved.update_s))
     network = _network(saved.network)
     groups = tuple(_group(each, f"plan.groups[{at}]") for at, each in enumerate(saved.plan.groups))
     measured = None if saved.measured_step_s is None else float(saved.measured_step_s)
@@ -165,12 +177,14 @@ def _profile(document: object) -> Profile:
 def _bucket(saved: _Bucket, place: str) -> Bucket:
     parameters = tuple(Parameter(each.name, int(each.bytes)) for each in saved.parameters)
     with blaming(place):
-        return Bucket(parameters, saved.dtype, float(saved.ready_s))
+        needed = None if saved.needed_s is None else float(saved.needed_s)
+        return Bucket(parameters, saved.dtype, float(saved.ready_s), needed)
 
 
 def _group(saved: _Group, place: str) -> Group:
     with blaming(place):
-        return Group(tuple(map(int, saved.buckets)), int(saved.lane), saved.algorithm)
+        buckets, lane = tuple(map(int, saved.buckets)), int(saved.lane)
+        return Group(buckets, lane, saved.algorithm, float(saved.deferred), int(saved.turn))
 
 
 def _network(saved: _Network) -> Network:

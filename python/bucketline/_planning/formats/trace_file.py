@@ -59,10 +59,11 @@ def workload_of(layers: Sequence[Layer], model: str) -> Workload:
     """Each layer with gradients is a bucket of float32. The others add their time to the next."""
     buckets, forwards = [], []
     ready = forward = 0.0
-    for layer in reversed(layers):
+    starts = [0.0, *itertools.accumulate(layer.forward for layer in layers[:-1])]
+    for layer, start in zip(reversed(layers), reversed(starts), strict=True):
         ready, forward = ready + layer.backward, forward + layer.forward
         if layer.bytes:
-            buckets.append(Bucket((Parameter(layer.name, layer.bytes),), ready=ready))
+            buckets.append(Bucket((Parameter(layer.name, layer.bytes),), ready=ready, needed=start))
             forwards.append(forward)
             forward = 0.0
     after_last_bucket = ready - buckets[-1].ready

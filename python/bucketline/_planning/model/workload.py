@@ -29,11 +29,16 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Gradients that become ready together, `ready` seconds into the backward pass."""
+    """Gradients that become ready together, `ready` seconds into the backward pass.
+
+    The first of the parameters is first used `needed` seconds into the forward pass, not counting
+    waits or deferred updates. With None that is not known, or the bucket must not be deferred.
+    """
 
     parameters: tuple[Parameter, ...]
     dtype: str = "float32"
     ready: float = 0.0
+    needed: float | None = None
 
     def __post_init__(self) -> None:
         if not self.parameters:
@@ -41,6 +46,12 @@ class Bucket:
         if self.dtype not in NUMBER_BYTES:
             raise ValueError(f"dtype must be one of {', '.join(NUMBER_BYTES)}; got {self.dtype!r}")
         check_at_least("the ready time", self.ready)
+        if self.needed is not None:
+            check_at_least("the time of first use", self.needed)
+
+    def slowed(self, factor: float) -> "Bucket":
+        needed = None if self.needed is None else self.needed * factor
+        return dataclasses.replace(self, ready=self.ready * factor, needed=needed)
 
     @cached_property
     def bytes(self) -> int:
@@ -57,7 +68,8 @@ class Workload:
     """A step as it runs while nothing is being sent: forward, backward, then the rest.
 
     `buckets` are in the order they become ready, and the backward pass ends with the last. `rest`
-    is all that follows the wait for the gradients, up to the next forward pass.
+    is all that follows the wait for the gradients, up to the next forward pass, and `update` is the
+    part of it that is the optimizer's step.
     """
 
     model: str
@@ -66,12 +78,14 @@ class Workload:
     rest: float = 0.0
     # Each bucket's part of `forward`. Only a layer trace tells.
     forward_by_bucket: tuple[float, ...] = field(default=(), compare=False)
+    update: float = 0.0
 
     def __post_init__(self) -> None:
         if not self.buckets:
             raise ValueError("a workload needs at least one bucket")
         check_at_least("the forward time", self.forward)
         check_at_least("the rest of the step", self.rest)
+        check_at_least("the optimizer's step", self.update)
         for index in range(1, len(self.buckets)):
             if self.buckets[index].ready < self.buckets[index - 1].ready:
                 raise ValueError(f"bucket {index} is ready before bucket {index - 1}")
@@ -94,8 +108,9 @@ class Workload:
             return self
         return Workload(
             self.model,
-            tuple(dataclasses.replace(each, ready=each.ready * factor) for each in self.buckets),
+            tuple(each.slowed(factor) for each in self.buckets),
             self.forward * factor,
             self.rest * factor,
             tuple(seconds * factor for seconds in self.forward_by_bucket),
+            self.update * factor,
         )
