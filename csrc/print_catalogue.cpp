@@ -68,9 +68,10 @@ std::string describe_form(const Form& form) {
     return text(",\n    ", field(key, "[", join(rank_counts(), at), "]"));
   };
   return text("\n   {", field("peers", std::quoted(peers_of(schedules))), ", ",
-              field("in_shares", in_shares), column("hops", &Traffic::hops),
-              column("messages", &Traffic::messages), column("chunks", &Traffic::volume, in_shares),
-              column("relays", &Traffic::relays), "}");
+              field("in_shares", in_shares), ", ", field("has_halves", form.has_halves),
+              column("hops", &Traffic::hops), column("messages", &Traffic::messages),
+              column("chunks", &Traffic::volume, in_shares), column("relays", &Traffic::relays),
+              "}");
 }
 
 std::string algorithm_entry(Algorithm algorithm) {

@@ -30,16 +30,17 @@ void bind_request(py::module_& module) {
   py::class_<Request>(module, "Request")
       .def(py::init([](const std::string& collective, const std::string& op,
                        const std::string& algorithm, const std::string& compression, int root,
-                       int lane) {
+                       int lane, const std::string& half) {
              return Request{named<Collective>(kCollectiveNames, collective),
                             named<ReduceOp>(kOpNames, op),
                             named<Algorithm>(kAlgorithmNames, algorithm),
                             named<Compression>(kCompressionNames, compression),
                             root,
-                            lane};
+                            lane,
+                            named<Half>(kHalfNames, half)};
            }),
            py::kw_only(), py::arg("collective"), py::arg("op"), py::arg("algorithm"),
-           py::arg("compression"), py::arg("root"), py::arg("lane"));
+           py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"));
 }
 
 void bind_set_up(py::module_& module) {
@@ -78,6 +79,7 @@ void bind_dispatcher(py::module_& module) {
              self.cast<Dispatcher&>().serve_gpus(std::move(open_gpu));
              return make_entry(self, std::move(check_options));
            })
+      .def("own_elements", &Dispatcher::own_elements)
       .def("await_gpu", &Dispatcher::await_gpu)
       .def("is_busy", &Dispatcher::is_busy)
       .def("abort", &Dispatcher::abort)

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "bindings/scopes.h"
+#include "schedule/halves.h"
 
 namespace py = pybind11;
 
@@ -146,6 +147,14 @@ bool Dispatcher::is_completed(const KeptOperation& operation) {
                            : on_gpu([&](StreamHandle) { return gpu_->is_completed(operation); });
   keeper_.let_go_of_finished();
   return is_done;
+}
+
+std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(const Request& request,
+                                                                py::handle tensors) {
+  Call call;
+  call.request = request;
+  read_tensors(hold({tensors, py::none(), py::none()}), call);
+  return bucketline::own_elements(call, host_->topology());
 }
 
 void Dispatcher::await_gpu() {

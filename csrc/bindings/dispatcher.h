@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "bindings/keeper.h"
 #include "call/path.h"
@@ -35,6 +36,10 @@ class Dispatcher {
   std::shared_ptr<KeptOperation> start(Request request, const Tensors& tensors, bool is_async);
   void wait(KeptOperation& operation);
   bool is_completed(const KeptOperation& operation);
+  // See schedule/halves.h.
+  std::vector<std::pair<size_t, size_t>> own_elements(const Request& request,
+                                                      pybind11::handle tensors);
+
   void await_gpu();
 
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }

@@ -18,8 +18,9 @@ namespace {
 
 // In the order of the positional arguments, with the options that make a Request last.
 enum Parameter : uint8_t { kOutput, kInput, kResiduals, kAsyncOp, kCollective };
-constexpr std::array kNames = {"output", "input",     "residuals",   "async_op", "collective",
-                               "op",     "algorithm", "compression", "root",     "lane"};
+constexpr std::array kNames = {"output",     "input", "residuals", "async_op",
+                               "collective", "op",    "algorithm", "compression",
+                               "root",       "lane",  "half"};
 constexpr size_t kOptions = kNames.size() - kCollective;
 
 // Null where an argument is left out.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "call/codec_format.h"
 #include "call/overlap.h"
 
 namespace bucketline {
@@ -82,6 +83,17 @@ void check_residual(const Call& call) {
   }
 }
 
+void check_half(const Call& call) {
+  const Request& request = call.request;
+  if (request.half != Half::kBoth && request.collective != Collective::kAllReduce) {
+    throw ValueError(text("only all_reduce has halves; got ", name(request.collective)));
+  }
+  if (request.half == Half::kSecond &&
+      (request.op != ReduceOp::kSum || call.residual.bytes() != 0)) {
+    throw ValueError("the second half only hands results out, so it takes no op and no residuals");
+  }
+}
+
 }  // namespace
 
 void Call::check(int rank, int world_size, int lanes) const {
@@ -92,6 +104,7 @@ void Call::check(int rank, int world_size, int lanes) const {
     throw ValueError(text("root must be from 0 to ", world_size - 1, "; got ", request.root));
   }
   check_dtype(request, dtype);
+  check_half(*this);
   if (has_overlap({&output})) {
     throw ValueError(
         "the tensors overlap in memory, with each other or, as after expand(), with themselves; "
@@ -107,11 +120,25 @@ Signature Call::signature() const {
   Signature signature{request.collective, dtype, request.op, request.algorithm,
                       request.compression};
   signature.root = static_cast<uint16_t>(request.root);
+  signature.half = static_cast<uint8_t>(request.half);
   signature.count = bytes() / size_of(dtype);
   if (request.compression == Compression::kInt8) {
     for (const Span& span : output.spans()) signature.cuts = mix(signature.cuts, span.bytes);
   }
   return signature;
+}
+
+std::vector<size_t> cell_runs(const Call& call) {
+  if (call.request.compression != Compression::kInt8) return {call.bytes() / size_of(call.dtype)};
+  std::vector<size_t> runs;
+  for (const Span& span : call.output.spans()) runs.push_back(span.bytes / size_of(call.dtype));
+  return runs;
+}
+
+Shares cut_into_cells(const Call& call, size_t chunks) {
+  size_t cells = 0;
+  for (const size_t elements : cell_runs(call)) cells += divide_up(elements, kCellElements);
+  return {cells, divide_up(cells, chunks)};
 }
 
 }  // namespace bucketline

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <vector>
+
 #include "base/dtype.h"
 #include "base/span.h"
 #include "call/request.h"
+#include "call/shares.h"
 #include "call/signature.h"
 
 namespace bucketline {
@@ -23,5 +26,10 @@ struct Call {
   void check(int rank, int world_size, int lanes) const;
   Signature signature() const;
 };
+
+// The lengths of the runs of elements that start a new cell, and then fill cell after cell.
+std::vector<size_t> cell_runs(const Call& call);
+// The shares of a compressed call, in cells.
+Shares cut_into_cells(const Call& call, size_t chunks);
 
 }  // namespace bucketline

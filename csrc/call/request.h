@@ -30,6 +30,8 @@ enum class ReduceOp : uint8_t { kSum, kAvg, kMin, kMax, kProd };
 enum class Algorithm : uint8_t { kAuto, BUCKETLINE_ALGORITHMS(BUCKETLINE_ENUMERATOR) kNccl };
 #undef BUCKETLINE_ENUMERATOR
 enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8 };
+// Of an all-reduce: see schedule/halves.h.
+enum class Half : uint8_t { kBoth, kFirst, kSecond };
 
 inline constexpr std::array<std::string_view, 6> kCollectiveNames = {
     "all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier"};
@@ -40,6 +42,7 @@ inline constexpr auto kAlgorithmNames =
 #undef BUCKETLINE_NAME
 inline constexpr auto kCompressionNames =
     std::to_array<std::string_view>({"none", "fp16", "bf16", "int8"});
+inline constexpr auto kHalfNames = std::to_array<std::string_view>({"both", "first", "second"});
 
 constexpr std::string_view name(Collective collective) {
   return kCollectiveNames[static_cast<size_t>(collective)];
@@ -76,6 +79,7 @@ struct Request {
   Compression compression = Compression::kNone;
   int root = 0;
   int lane = 0;
+  Half half = Half::kBoth;
 
   bool operator==(const Request&) const = default;
 };

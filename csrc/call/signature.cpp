@@ -11,7 +11,7 @@ namespace {
 
 using Field = std::pair<std::string_view, std::string>;
 
-std::array<Field, 9> fields(const Signature& call) {
+std::array<Field, 10> fields(const Signature& call) {
   return {{{"collective", text(name(call.collective))},
            {"device", call.on_gpu != 0 ? "cuda" : "cpu"},
            {"dtype", text(name(call.dtype))},
@@ -20,6 +20,7 @@ std::array<Field, 9> fields(const Signature& call) {
            {"root", text(call.root)},
            {"algorithm", text(name(call.algorithm))},
            {"compression", text(name(call.compression))},
+           {"half", text(kHalfNames[call.half])},
            {"tensor_sizes", text("#", std::hex, call.cuts)}}};
 }
 
@@ -56,7 +57,7 @@ bool Signature::is_valid() const {
   };
   return is_named(collective, kCollectiveNames) && is_named(dtype, kDTypeNames) &&
          is_named(op, kOpNames) && is_named(algorithm, kAlgorithmNames) &&
-         is_named(compression, kCompressionNames) && on_gpu <= 1;
+         is_named(compression, kCompressionNames) && is_named(half, kHalfNames) && on_gpu <= 1;
 }
 
 std::string Signature::describe() const {

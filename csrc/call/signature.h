@@ -22,7 +22,9 @@ struct Signature {
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
   Compression compression = Compression::kNone;
-  uint8_t on_gpu = 0;  // not a bool, since any byte may arrive from the wire
+  // Not a bool and a Half, since any byte may arrive from the wire.
+  uint8_t on_gpu : 4 = 0;
+  uint8_t half : 4 = 0;
   uint16_t root = 0;
   uint64_t count = 0;  // elements; of the larger side, in a sharded collective
   uint64_t cuts = 0;   // a hash of the tensors' sizes, where the result depends on them

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "host/tuning.h"
+#include "schedule/halves.h"
 
 namespace bucketline {
 namespace {
@@ -40,6 +41,8 @@ void Communicator::prepare(Operation& operation) const {
     throw ValueError("algorithm 'nccl' needs CUDA tensors");
   }
   operation.call.check(topology_.rank, topology_.size(), lanes_);
+  // It throws for an algorithm without halves, which must happen before anything is queued.
+  if (operation.call.request.half != Half::kBoth) halving_form(operation.call.request, {});
   operation.signature = operation.call.signature();
 }
 

@@ -35,6 +35,7 @@ class Communicator final : public Path, public Supervisor {
 
   void shorten_timeout(double seconds) { monitor_.shorten_timeout(seconds); }
   std::optional<std::string> take_warning() { return monitor_.take_warning(); }
+  const Topology& topology() const { return topology_; }
   Algorithm choose_all_reduce(size_t bytes) const;
 
   void announce(int lane, const Signature& call) override;

@@ -14,22 +14,15 @@ void CompressedPayload::start(const Call& call, const Program& program, size_t b
   runs_.clear();
   size_t cells = 0;
   size_t elements = 0;
-  const auto add_run = [&](size_t bytes) {
-    runs_.push_back({cells, elements, bytes / size_of(call.dtype)});
-    cells += divide_up(runs_.back().elements, kCellElements);
-    elements += runs_.back().elements;
-  };
-  if (call.request.compression == Compression::kInt8) {
-    for (const Span& span : call.output.spans()) add_run(span.bytes);
-  } else {
-    add_run(call.bytes());
+  for (const size_t length : cell_runs(call)) {
+    runs_.push_back({cells, elements, length});
+    cells += divide_up(length, kCellElements);
+    elements += length;
   }
   const size_t wire_bytes = cell_bytes(call.request.compression);
   const size_t exact_bytes = kCellElements * size_of(call.dtype);
-  cut_ = {{cells, divide_up(cells, program.chunks)},
-          block_bytes / (averaging.in_levels ? exact_bytes : wire_bytes),
-          wire_bytes,
-          exact_bytes};
+  cut_ = {cut_into_cells(call, program.chunks),
+          block_bytes / (averaging.in_levels ? exact_bytes : wire_bytes), wire_bytes, exact_bytes};
 }
 
 // Calls visit(span, offset in it, index in the batch's values, count) for the batch's elements.
@@ -143,6 +136,8 @@ void CompressedPayload::exchange(const Action& action, std::span<const std::byte
   }
   const float divisor = inputs.size() > 1 ? averaging_.divisor : 1;
   if (divisor != 1) kernel.divide(divisor, batch.cells, sum_.data());
+  // The first half of an all-reduce rounds its result, but does not send it.
+  if (encoded == nullptr) encoded = bounce_.data();
   kernel.encode(call_->request.compression, sum_.data(), batch.cells, encoded);
 
   const bool keeps_error = call_->residual.bytes() != 0;

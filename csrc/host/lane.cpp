@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "host/tuning.h"
+#include "schedule/halves.h"
 
 namespace bucketline {
 
@@ -30,11 +31,15 @@ const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decisio
     choice = {.form = &compressing_form(request.algorithm, shape_),
               .block_bytes = link_.largest_block};
   }
-  const std::tuple key{choice.form, request.collective, request.root};
+  if (request.half != Half::kBoth) {
+    choice = {.form = &halving_form(request, shape_), .block_bytes = link_.largest_block};
+  }
+  const std::tuple key{choice.form, request.collective, request.root, request.half};
   auto known = programs_.find(key);
   if (known == programs_.end()) {
     const Schedule schedule =
-        make_schedule(*choice.form, request.collective, request.root, topology_);
+        half_of(make_schedule(*choice.form, request.collective, request.root, topology_),
+                request.half, topology_.size());
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
   last = {request, bytes, choice.form, &known->second,

@@ -58,7 +58,7 @@ class Lane {
   uint64_t tag_ = 0;
   Executor executor_;
 
-  std::map<std::tuple<const Form*, Collective, int>, Program> programs_;
+  std::map<std::tuple<const Form*, Collective, int, Half>, Program> programs_;
   Decision last_decision_;
   Decision agreement_decision_;
   Call agreement_;

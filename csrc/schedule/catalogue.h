@@ -37,6 +37,7 @@ struct Form {
   // If set, it replaces `traffic` where the shape has levels.
   LevelTraffic (*levels)(Collective, const Shape&) = nullptr;
   bool compresses = false;  // compressed calls take such a form, and no other
+  bool has_halves = false;  // its all-reduce can be cut in two, as in halves.h
 };
 
 // In the order of preference among those that cost the same.

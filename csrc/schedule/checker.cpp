@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "schedule/catalogue.h"
+#include "schedule/halves.h"
 #include "schedule/ordering.h"
 
 namespace bucketline {
@@ -238,6 +239,30 @@ std::optional<std::string> find_fault(Collective collective, int root,
     return fault.what();
   }
   return std::nullopt;
+}
+
+std::optional<std::string> find_fault_in_halves(std::span<const Schedule> all_reduce) try {
+  constexpr int kRoundsBetween = 1 << 20;
+  const auto size = static_cast<int>(all_reduce.size());
+  std::vector<Schedule> first;
+  std::vector<Schedule> second;
+  std::vector<Schedule> joined;
+  for (const Schedule& whole : all_reduce) {
+    joined.push_back(first.emplace_back(half_of(whole, Half::kFirst, size)));
+    for (Step step : second.emplace_back(half_of(whole, Half::kSecond, size)).steps) {
+      step.round += kRoundsBetween;
+      joined.back().steps.push_back(step);
+    }
+  }
+  Expressions expressions(size);
+  require(SymbolicRun(Collective::kAllReduce, 0, joined, expressions).check_results() ==
+              SymbolicRun(Collective::kAllReduce, 0, all_reduce, expressions).check_results(),
+          "the halves add in another order than the whole");
+  check_bounded_channels(first);
+  check_bounded_channels(second);
+  return std::nullopt;
+} catch (const Error& fault) {
+  return fault.what();
 }
 
 bool adds_in_one_order(Algorithm algorithm, const Topology& topology) {

@@ -18,6 +18,9 @@ namespace bucketline {
 std::optional<std::string> find_fault(Collective collective, int root,
                                       std::span<const Schedule> schedules);
 
+// The same for an all-reduce that runs in two halves, which must also add as the whole does.
+std::optional<std::string> find_fault_in_halves(std::span<const Schedule> all_reduce);
+
 // Whether an all-reduce on these ranks adds every element in one order, wherever in the vector it
 // lies and whichever form of the algorithm runs.
 bool adds_in_one_order(Algorithm algorithm, const Topology& topology);

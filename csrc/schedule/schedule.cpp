@@ -27,9 +27,12 @@ double scale_of(const Operand& operand, const Step& step) {
   return headroom(operand.terms) / headroom(terms_of(step));
 }
 
+bool finishes_sum(const Step& step, int world_size) {
+  return step.operands.size() > 1 && terms_of(step) == world_size;
+}
+
 double divisor_of(const Step& step, int world_size) {
-  const bool finishes = step.operands.size() > 1 && terms_of(step) == world_size;
-  return finishes ? world_size / headroom(world_size) : 1;
+  return finishes_sum(step, world_size) ? world_size / headroom(world_size) : 1;
 }
 
 }  // namespace bucketline

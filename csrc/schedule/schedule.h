@@ -72,6 +72,9 @@ struct Role {
   int wrap(int place) const { return (place % size + size) % size; }
 };
 
+// Whether its result holds the inputs of all ranks, and none of its operands does.
+bool finishes_sum(const Step& step, int world_size);
+
 // For `avg`, a sum of n terms is kept divided by the power of two at or above n. That is exact, and
 // it neither overflows nor underflows more than the average itself. A step computes
 // (sum of scale_of(operand) * operand) / divisor_of(step).

@@ -24,6 +24,7 @@ class Form(msgspec.Struct, frozen=True):
 
     peers: Literal["neighbours", "doubling", "all"]  # doubling: 1, 2, 4... ranks away
     in_shares: bool  # whether a chunk is one rank's share, or the whole vector
+    has_halves: bool  # it can run as a reduce-scatter now and an all-gather later
     hops: tuple[float, ...]
     messages: tuple[float, ...]
     chunks: tuple[float, ...]  # the volume

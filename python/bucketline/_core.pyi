@@ -14,7 +14,15 @@ def interface_address(interface: str, /) -> str | None: ...
 @final
 class Request:
     def __init__(
-        self, *, collective: str, op: str, algorithm: str, compression: str, root: int, lane: int
+        self,
+        *,
+        collective: str,
+        op: str,
+        algorithm: str,
+        compression: str,
+        root: int,
+        lane: int,
+        half: str,
     ) -> None: ...
 
 @final
@@ -52,6 +60,7 @@ class Run(Protocol):
     """Runs a collective, and returns a Work if `async_op`. Only the sharded ones take an `input`.
 
     With compression, `residuals` are added to the inputs, and then hold the rounding errors.
+    An all-reduce can run as its "first" `half`, and later without `op` as its "second".
     """
 
     def __call__(
@@ -67,6 +76,7 @@ class Run(Protocol):
         compression: str | None = None,
         root: int = 0,
         lane: int = 0,
+        half: str = "both",
         async_op: bool = False,
     ) -> Any: ...
 
@@ -88,6 +98,7 @@ class Dispatcher:
     def entry(
         self, check_options: Callable[..., Request], open_gpu: Callable[[int, object], object], /
     ) -> Run: ...
+    def own_elements(self, request: Request, tensors: object, /) -> list[tuple[int, int]]: ...
     def await_gpu(self) -> None: ...
     def is_busy(self) -> bool: ...
     def abort(self, reason: str, /) -> None: ...

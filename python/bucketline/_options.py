@@ -14,6 +14,10 @@ ALGORITHMS = ("auto", *HOST_ALGORITHMS, "nccl")
 FIXED_ORDER_ALGORITHMS = tuple(
     name for name, algorithm in CATALOGUE.algorithms.items() if algorithm.fixed_order
 )
+HALVING_ALGORITHMS = (
+    *(name for name, each in CATALOGUE.algorithms.items() if any(f.has_halves for f in each.forms)),
+    "nccl",
+)
 COMPRESSING_ALGORITHM = CATALOGUE.compressing_algorithm
 HIERARCHICAL = CATALOGUE.hierarchical_algorithm
 FLAT_ALGORITHMS = tuple(name for name in HOST_ALGORITHMS if name != HIERARCHICAL)

@@ -119,6 +119,24 @@ TEST_CASE("every op and size") {
   });
 }
 
+TEST_CASE("an all-reduce in halves") {
+  on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
+    std::vector<Trial> trials;
+    for (const size_t count : {1, 32 * rank.size, 700, 2300 * rank.size + 5}) {
+      for (const Algorithm algorithm : {kAuto, kRing, kDirect, kHierarchical, kNccl}) {
+        const DType dtype = draws.below(2) == 0 ? DType::kFloat32 : DType::kBFloat16;
+        trials.push_back(draws.trial(kAllReduce, ReduceOp::kAvg, algorithm, dtype, count));
+        if (algorithm == kRing || algorithm == kNccl) continue;
+        Trial& encoded = trials.emplace_back(trials.back());
+        encoded.request.compression = draws.below(2) == 0 ? Compression::kFp16 : Compression::kInt8;
+        encoded.has_residual = true;
+      }
+    }
+    for (Trial& trial : trials) trial.request.half = Half::kFirst;
+    run_trials(rank, trials, draws.policy());
+  });
+}
+
 TEST_CASE("compression") {
   on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
     for (const Compression codec : {Compression::kFp16, Compression::kBf16, Compression::kInt8}) {
@@ -269,7 +287,7 @@ TEST_CASE("product settings") {
   for (const Form& form : forms()) {
     for (const Collective collective : kCollectives) {
       const Topology topology{0, std::vector<int>(64)};
-      const size_t slots = cuda::lower(form, collective, 0, topology, false).slots;
+      const size_t slots = cuda::lower(form, {collective}, topology, false).slots;
       REQUIRE_MESSAGE((slots * (size_t{128} << 10U) <= cuda::Settings{0, topology}.scratch_bytes),
                       text(name(form.algorithm), " leaves 64 ranks tiles of less than 128 KiB"));
     }

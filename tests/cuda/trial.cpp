@@ -100,6 +100,19 @@ Call TrialRun::call_in(std::byte* arena) const {
   return call;
 }
 
+namespace {
+
+std::shared_ptr<Operation> second_half_of(const Operation& first) {
+  auto second = std::make_shared<Operation>();
+  second->call = {first.call.request, first.call.dtype, first.call.output, {}, {}};
+  second->call.request.half = Half::kSecond;
+  second->call.request.op = ReduceOp::kSum;
+  second->stream = first.stream;
+  return second;
+}
+
+}  // namespace
+
 void TrialRun::run_on_host() {
   Operation operation;
   operation.call = call_in(expected_.data());
@@ -108,6 +121,7 @@ void TrialRun::run_on_host() {
   if (algorithm == Algorithm::kNccl || (algorithm == Algorithm::kAuto && !is_encoded))
     algorithm = Algorithm::kDirect;
   rank_.host.run(operation, {});
+  if (trial_.request.half == Half::kFirst) rank_.host.run(*second_half_of(operation), {});
 }
 
 void TrialRun::submit(cudaStream_t stream) {
@@ -115,6 +129,9 @@ void TrialRun::submit(cudaStream_t stream) {
   operation_ = std::make_shared<Operation>();
   operation_->call = call_in(device_.data());
   operation_->stream = stream;
+  rank_.gpu.submit(operation_, {});
+  if (trial_.request.half != Half::kFirst) return;
+  operation_ = second_half_of(*operation_);
   rank_.gpu.submit(operation_, {});
 }
 

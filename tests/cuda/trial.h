@@ -21,7 +21,7 @@ enum class Layout : uint8_t {
 
 // The same on all ranks.
 struct Trial {
-  Request request;
+  Request request;  // a first half is followed by its second
   DType dtype = DType::kFloat32;
   size_t count = 0;  // elements; of one share, in a sharded collective
   Layout layout = Layout::kContiguous;

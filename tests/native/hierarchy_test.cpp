@@ -94,6 +94,16 @@ TEST_CASE("the hierarchy is right on hosts of any sizes, in any order") {
   }
 }
 
+TEST_CASE("two halves make the all-reduce, on hosts of any sizes") {
+  for (const Topology& topology : clusters()) {
+    for (const Form& form : forms()) {
+      if (!form.has_halves) continue;
+      const auto fault = find_fault_in_halves(make_schedules(form, kAllReduce, 0, topology));
+      REQUIRE_MESSAGE(!fault, name(form.algorithm), ": ", fault.value_or(""));
+    }
+  }
+}
+
 TEST_CASE("a link carries what the hierarchy states, and no more than it must") {
   for (const Topology& topology : clusters()) {
     const Shape shape = Shape::of(topology);

@@ -23,9 +23,8 @@ std::vector<size_t> starts_of(const Call& call) {
 
 std::vector<Window> CompressedPayload::windows(const Call& call, int chunks,
                                                const FusionBuffer& fusion) {
-  const size_t cells = divide_up(starts_of(call).back(), kCellElements);
   const size_t widest = fusion.bytes / (chunks * kCellElements * size_of(call.dtype));
-  return cut_into_windows({cells, divide_up(cells, chunks)}, chunks, widest, 1);
+  return cut_into_windows(cut_into_cells(call, chunks), chunks, widest, 1);
 }
 
 size_t CompressedPayload::cell_room(const Call& call, const Averaging& averaging) {

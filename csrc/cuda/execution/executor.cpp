@@ -7,6 +7,7 @@
 #include "call/codec_format.h"
 #include "cuda/execution/compressed_payload.h"
 #include "cuda/execution/exact_payload.h"
+#include "schedule/halves.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -72,7 +73,7 @@ bool Executor::leaves_to_nccl(const Call& call) const {
   const bool may_lose_nan = reduces(request.collective) && is_real_float(call.dtype) &&
                             (request.op == ReduceOp::kMin || request.op == ReduceOp::kMax);
   return request.algorithm == Algorithm::kNccl ||
-         (request.algorithm == Algorithm::kAuto && !may_lose_nan);
+         (request.algorithm == Algorithm::kAuto && !may_lose_nan && request.half == Half::kBoth);
 }
 
 void Executor::run_native(const Call& call, const WaitCheck& check) {
@@ -85,13 +86,18 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
   const double factor = averages ? 1.0 / std::bit_ceil(static_cast<unsigned>(ranks)) : 1;
 
   const FusionBuffer fusion = fusion_buffer(0);
-  const int chunks = is_sharded(request.collective) ? ranks : 1;
-  for (const Window& window : FusedCall::windows(call, chunks, fusion)) {
-    const FusedCall fused(call, settings_.topology.rank, window, fusion,
-                          {.back_to_back = true, .factor = factor});
-    connection_.enqueue({.collective = request.collective,
-                         .input = fused.input(),
-                         .output = fused.output(),
+  const int rank = settings_.topology.rank;
+  const bool is_first = request.half == Half::kFirst;
+  const bool is_second = request.half == Half::kSecond;
+  Collective collective = request.collective;
+  if (is_first) collective = Collective::kReduceScatter;
+  if (is_second) collective = Collective::kAllGather;
+  for (const Window& window :
+       FusedCall::windows(call, is_sharded(collective) ? ranks : 1, fusion)) {
+    const FusedCall fused(call, rank, window, fusion, {.back_to_back = true, .factor = factor});
+    connection_.enqueue({.collective = collective,
+                         .input = fused.input(is_second ? rank : 0),
+                         .output = fused.output(is_first ? rank : 0),
                          .count = window.width / size_of(scalar),
                          .type = nccl_type(scalar),
                          .op = nccl_op(request.op),
@@ -105,7 +111,10 @@ void Executor::run_exact(const Call& call, const WaitCheck& check) {
   const Request& request = call.request;
   const Algorithm algorithm =
       request.algorithm == Algorithm::kNccl ? Algorithm::kAuto : request.algorithm;
-  const Choice choice = choose(request.collective, algorithm, call.bytes(), shape_, settings_.link);
+  const Choice choice =
+      request.half == Half::kBoth
+          ? choose(request.collective, algorithm, call.bytes(), shape_, settings_.link)
+          : Choice{&halving_form(request, shape_), settings_.link.largest_block};
   const Program& program = program_for(*choice.form, request, false);
   const FusionBuffer fusion = fusion_buffer(settings_.scratch_bytes);
   for (const Window& window : FusedCall::windows(call, program.chunks, fusion)) {
@@ -137,10 +146,10 @@ FusionBuffer Executor::fusion_buffer(size_t scratch_bytes) const {
 }
 
 const Program& Executor::program_for(const Form& form, const Request& request, bool encoded) {
-  const std::tuple key(&form, request.collective, request.root, encoded);
+  const std::tuple key(&form, request.collective, request.root, request.half, encoded);
   auto found = programs_.find(key);
   if (found == programs_.end()) {
-    Program program = lower(form, request.collective, request.root, settings_.topology, encoded);
+    Program program = lower(form, request, settings_.topology, encoded);
     found = programs_.emplace(key, std::move(program)).first;
   }
   return found->second;

@@ -37,7 +37,7 @@ class Executor {
   cudaStream_t stream_;
   DeviceMemory memory_;  // the scratch, and then the fusion buffer
   Pipeline pipeline_;
-  std::map<std::tuple<const Form*, Collective, int, bool>, Program> programs_;
+  std::map<std::tuple<const Form*, Collective, int, Half, bool>, Program> programs_;
 };
 
 }  // namespace bucketline::cuda

@@ -57,14 +57,18 @@ std::vector<Window> FusedCall::windows(const Call& call, int chunks, const Fusio
 
 FusedCall::FusedCall(const Call& call, int rank, const Window& window, const FusionBuffer& fusion,
                      Options options)
-    : call_(call), rank_(rank), window_(window), stream_(fusion.stream) {
+    : call_(call),
+      rank_(rank),
+      window_(window),
+      stream_(fusion.stream),
+      back_to_back_(options.back_to_back) {
   const Collective collective = call.request.collective;
   // Only an all-reduce overwrites its input on every rank, and so may scale it in place.
   const bool may_borrow = options.factor == 1 || collective == Collective::kAllReduce;
-  output_ = input_ = place(call.input(), may_borrow, options.back_to_back, fusion.memory);
+  output_ = input_ = place(call.input(), may_borrow, fusion.memory);
   if (is_sharded(collective)) {
     std::byte* behind_input = fusion.memory + round_up(input_.chunks * window.width, kAlignment);
-    output_ = place(call.output, true, options.back_to_back, behind_input);
+    output_ = place(call.output, true, behind_input);
   }
   if (gives_input(call.request, rank)) move(Direction::kPack, input_, {call.dtype, options.factor});
 }
@@ -74,13 +78,12 @@ void FusedCall::unpack(double divisor) const {
   move(Direction::kUnpack, output_, {call_.dtype, 1, divisor});
 }
 
-FusedCall::Side FusedCall::place(const SpanList& tensors, bool may_borrow, bool back_to_back,
-                                 std::byte* room) const {
+FusedCall::Side FusedCall::place(const SpanList& tensors, bool may_borrow, std::byte* room) const {
   const int chunks = tensors.bytes() == window_.shares.total ? window_.chunks : 1;
   const size_t end = std::min(tensors.bytes(), window_.start(chunks - 1) + window_.width);
   std::byte* own = tensors.address_of(window_.offset, end - window_.offset);
-  const bool has_gaps = chunks > 1 && window_.width < window_.shares.each;
-  if (own == nullptr || !may_borrow || (back_to_back && has_gaps)) {
+  const bool has_gaps = chunks > 1 && window_.width * chunks != window_.shares.total;
+  if (own == nullptr || !may_borrow || (back_to_back_ && has_gaps)) {
     return {&tensors, chunks, room, window_.width, true};
   }
   return {&tensors, chunks, own, window_.shares.each, false};
@@ -89,7 +92,11 @@ FusedCall::Side FusedCall::place(const SpanList& tensors, bool may_borrow, bool 
 void FusedCall::move(Direction direction, const Side& side, const kernels::Scaling& scaling) const {
   if (!side.is_packed && !scaling.changes_values()) return;
   std::vector<Part> parts;
+  // Between the halves of an all-reduce only a rank's own share holds anything, which with NCCL's
+  // halves is the one of its number.
+  const Half between = direction == Direction::kPack ? Half::kSecond : Half::kFirst;
   for (int chunk = 0; chunk < side.chunks; ++chunk) {
+    if (back_to_back_ && call_.request.half == between && chunk != rank_) continue;
     for (size_t done = 0; done < window_.length(chunk); done += parts.back().bytes) {
       const auto [tensor, offset] = side.tensors->find(window_.start(chunk) + done);
       const size_t bytes = std::min(tensor->bytes - offset, window_.length(chunk) - done);

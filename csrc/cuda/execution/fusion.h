@@ -55,7 +55,7 @@ void move_parts(kernels::Direction direction, std::span<const Part> parts,
 class FusedCall {
  public:
   struct Options {
-    bool back_to_back = false;  // the stretches of all shares must follow each other
+    bool back_to_back = false;  // the stretches of all shares must follow each other, for NCCL
     double factor = 1;          // for the input
   };
 
@@ -81,13 +81,14 @@ class FusedCall {
     std::byte* address(int chunk) const { return memory + (chunks == 1 ? 0 : chunk * stride); }
   };
 
-  Side place(const SpanList& tensors, bool may_borrow, bool back_to_back, std::byte* room) const;
+  Side place(const SpanList& tensors, bool may_borrow, std::byte* room) const;
   void move(kernels::Direction direction, const Side& side, const kernels::Scaling& scaling) const;
 
   const Call& call_;
   int rank_;
   Window window_;
   cudaStream_t stream_;
+  bool back_to_back_;
   Side input_;
   Side output_;
 };

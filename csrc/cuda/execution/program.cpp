@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "schedule/halves.h"
+
 namespace bucketline::cuda {
 namespace {
 
@@ -79,7 +81,7 @@ class Lowering {
       if (!action.sources.empty()) action.inbox = reserve(kTicksPerRound, action.sources.size());
       if (!encoded && step.store != Buffer::kNone) {
         action.result = region_of(step.store, step.chunk);
-      } else if (!step.destinations.empty()) {
+      } else if (!step.destinations.empty() || (encoded && action.local.is_used())) {
         action.result = reserve(kTicksPerRound);
       }
       action.outbox = action.result;
@@ -93,12 +95,12 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const Form& form, Collective collective, int root, const Topology& topology,
-              bool encoded) {
+Program lower(const Form& form, const Request& request, const Topology& topology, bool encoded) {
   Program own;
   size_t most_slots = 0;
   for (Topology each{0, topology.hosts}; each.rank < each.size(); ++each.rank) {
-    const Schedule schedule = make_schedule(form, collective, root, each);
+    const Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
+                                      request.half, each.size());
     Program program = Lowering(schedule, each.size(), encoded).take();
     most_slots = std::max(most_slots, program.slots);
     if (each.rank == topology.rank) own = std::move(program);

@@ -47,7 +47,6 @@ struct Program {
 
 // If `encoded`, chunks travel in another format than the tensors', so every message passes through
 // a slot and a kernel, except in the stages within a host.
-Program lower(const Form& form, Collective collective, int root, const Topology& topology,
-              bool encoded);
+Program lower(const Form& form, const Request& request, const Topology& topology, bool encoded);
 
 }  // namespace bucketline::cuda

@@ -93,7 +93,8 @@ std::vector<Form> direct_forms() {
           {.algorithm = Algorithm::kDirect,
            .steps = direct_shares,
            .traffic = direct_shares_traffic,
-           .compresses = true}};
+           .compresses = true,
+           .has_halves = true}};
 }
 
 }  // namespace bucketline::algorithms

@@ -141,7 +141,8 @@ std::vector<Form> hierarchical_forms() {
            .steps = in_shares,
            .traffic = shares_traffic,
            .levels = shares_levels,
-           .compresses = true}};
+           .compresses = true,
+           .has_halves = true}};
 }
 
 }  // namespace bucketline::algorithms

@@ -39,7 +39,8 @@ Traffic ring_traffic(Collective collective, int size) {
 }
 
 std::vector<Form> ring_forms() {
-  return {{.algorithm = Algorithm::kRing, .steps = ring, .traffic = ring_traffic}};
+  return {
+      {.algorithm = Algorithm::kRing, .steps = ring, .traffic = ring_traffic, .has_halves = true}};
 }
 
 }  // namespace bucketline::algorithms

@@ -78,6 +78,19 @@ class Context:
         """What `auto` takes for an all-reduce on the host."""
         return (self._dispatcher or refuse_closed()).choose(nbytes)
 
+    def own_elements(
+        self, tensors: Tensors, algorithm: str, compression: str | None
+    ) -> list[tuple[int, int]]:
+        """The ranges in which this rank holds results after an all-reduce's first half."""
+        request = _check_options(
+            self.world_size,
+            self.lanes,
+            collective="all_reduce",
+            algorithm=algorithm,
+            compression=compression,
+        )
+        return (self._dispatcher or refuse_closed()).own_elements(request, tensors)
+
     def raise_known_failure(self) -> None:
         failure = self._dispatcher.failure() if self._dispatcher else self._failure_at_close
         if failure is not None:
@@ -152,6 +165,7 @@ def _check_options(
     compression: object = None,
     root: object = 0,
     lane: object = 0,
+    half: str = "both",
 ) -> _core.Request:
     if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
         op = op.op  # type: ignore[attr-defined]
@@ -165,4 +179,5 @@ def _check_options(
         compression=_options.check_compression(compression, algorithm) or "none",
         root=_options.check_integer("root", root, 0, world_size - 1),
         lane=_options.check_integer("lane", lane, 0, lanes - 1),
+        half=half,
     )
