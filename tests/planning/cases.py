@@ -1,5 +1,6 @@
 """Workloads and networks for the planning tests: written out, or drawn at random."""
 
+import dataclasses
 import itertools
 import random
 from pathlib import Path
@@ -30,6 +31,12 @@ def workload(ready, sizes, dtypes=None, forward=0.0, rest=0.0, model="model"):
     return Workload(model, tuple(buckets), forward, rest)
 
 
+def needed_at(model, needs):
+    pairs = zip(model.buckets, needs, strict=True)
+    buckets = tuple(dataclasses.replace(bucket, needed=need) for bucket, need in pairs)
+    return dataclasses.replace(model, buckets=buckets)
+
+
 def line(startup, per_byte):
     return Curve((0, 1 << 30), (startup, startup + per_byte * (1 << 30)))
 
@@ -43,6 +50,14 @@ def plan(*groups, lanes=None, **options):
     lanes = lanes or [0] * len(groups)
     pairs = zip(groups, lanes, strict=True)
     return Plan("test", tuple(Group(tuple(group), lane) for group, lane in pairs), **options)
+
+
+def deferring(plan, shares, turns=None):
+    settings = zip(plan.groups, shares, turns or [0] * len(shares), strict=True)
+    groups = (
+        dataclasses.replace(each, deferred=share, turn=turn) for each, share, turn in settings
+    )
+    return dataclasses.replace(plan, groups=tuple(groups))
 
 
 def groups_of(plan):

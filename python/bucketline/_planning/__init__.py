@@ -10,7 +10,8 @@ from bucketline._planning.formats.profile_file import (
     save_profile,
 )
 from bucketline._planning.formats.timeline_file import save_timeline
-from bucketline._planning.model.costs import bytes_sent, encoded_bytes, group_costs
+from bucketline._planning.model.costs import bytes_sent, encoded_bytes
+from bucketline._planning.model.halves import group_costs
 from bucketline._planning.model.network import Curve, Interference, Network
 from bucketline._planning.model.plan import Group, Plan
 from bucketline._planning.model.profile import Profile

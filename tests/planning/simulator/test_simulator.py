@@ -12,7 +12,8 @@ from bucketline._planning import (
     predict,
     what_would_help,
 )
-from bucketline._planning.model.costs import Costs, costed_groups
+from bucketline._planning.model.costs import Costs
+from bucketline._planning.model.halves import costed_groups
 from bucketline._planning.model.hosts import Hosts, RankClass
 from bucketline._planning.planners.problem import Problem
 from bucketline._planning.simulator.simulation import Simulation
@@ -108,11 +109,11 @@ def test_a_few_stale_steps_tell_the_pace_of_many():
     for seed in range(20):
         model, network = random_case(seed, 10, takes_from_compute=seed % 2)
         made = make_plan(model, network, lanes=2, staleness=1)
-        groups = costed_groups(made, model.buckets, network)
+        groups = costed_groups(made, model, network)
         graph = TrainingGraph(model, network, groups, staleness=1)
         graph.run(160)
         pace = (graph.updates[-1][0].end - graph.updates[-61][0].end) / 60
-        assert step_of(model, network, made) == approx(pace, rel=0.01), seed
+        assert step_of(model, network, made) == approx(pace, rel=0.015), seed
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

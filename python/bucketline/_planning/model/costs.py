@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from bucketline._catalogue import CATALOGUE
 from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
-from bucketline._planning.model.network import Curve, Network
+from bucketline._planning.model.network import Curve, Network, sustained_per_byte
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import NUMBER_BYTES, Bucket
 
@@ -40,6 +40,23 @@ class Cost(NamedTuple):
     def total(self) -> float:
         return self.startup + self.transfer
 
+    def slowed(self, factor: float) -> "Cost":
+        return Cost(self.algorithm, self.startup * factor, self.transfer * factor)
+
+
+class Halves(NamedTuple):
+    """The collectives of a deferred group, and what it asks of the training thread."""
+
+    share: float
+    turn: int
+    scatter: Cost
+    early: Cost | None  # the all-gather that follows at once
+    late: Cost
+    needed: float
+    update: float  # its part of the optimizer's step
+    bookkeeping: float  # what deferring adds to that
+    norms: float  # reading this rank's share
+
 
 class CostedGroup(NamedTuple):
     """A group with its ready time and its cost worked out."""
@@ -49,6 +66,23 @@ class CostedGroup(NamedTuple):
     ready: float
     cost: Cost
     lane: int = 0
+    halves: Halves | None = None  # if it is deferred; `cost` is then their sum
+
+    @property
+    def before_norms(self) -> float:
+        """The part of its cost that the end of the backward pass waits for."""
+        return self.cost.total - (self.halves.late.total if self.halves else 0.0)
+
+    def slowed(self, factor: float) -> "CostedGroup":
+        """On a link that takes `factor` times as long."""
+        buckets, dtype, ready, cost, lane, halves = self
+        if halves:
+            halves = halves._replace(
+                scatter=halves.scatter.slowed(factor),
+                early=halves.early.slowed(factor) if halves.early else None,
+                late=halves.late.slowed(factor),
+            )
+        return CostedGroup(buckets, dtype, ready, cost.slowed(factor), lane, halves)
 
 
 class Costs:
@@ -72,6 +106,9 @@ class Costs:
             name: np.inf if curve.sizes[-1] == furthest else curve.sizes[-1]
             for name, curve in self._curves.items()
         }
+        # A small probe that fits in a rate limiter's burst looks faster than the link is.
+        everything = _usable_curves(network, None, compression).values()
+        self.sustained = sustained_per_byte(everything)
         self._known: dict[tuple[int, str, str], Cost] = {}
         # Small sizes measure well because the probe's data stays in the caches. Between turns of
         # compute a step's gradients do not, so no group is cheaper by the byte than all together.
@@ -93,7 +130,8 @@ class Costs:
 
     def totals(self, sizes: Floats, dtype: str) -> Floats:
         """`of(size, dtype).total` for many sizes at once."""
-        totals = np.interp(encoded_bytes(sizes, dtype, self.compression), *self._fastest_curve)
+        sent = encoded_bytes(sizes, dtype, self.compression)
+        totals: Floats = np.maximum(np.interp(sent, *self._fastest_curve), sent * self.sustained)
         if dtype in self._least_per_byte:
             return np.maximum(totals, sizes * self._least_per_byte[dtype])
         return totals
@@ -111,7 +149,7 @@ class Costs:
                     crossing = low + int((high - low) * before / (before - after))
                     bends |= {crossing, crossing + 1}
         sizes = sorted(bends)
-        seconds = [self._cost(size, None).total for size in sizes]
+        seconds = [self._fastest(size)[1] for size in sizes]
         return np.array(sizes, np.float64), np.array(seconds)
 
     def _cost(self, sent: int, algorithm: str | None) -> Cost:
@@ -120,12 +158,17 @@ class Costs:
         if algorithm is not None and algorithm in self._curves:
             total = self._curves[algorithm](sent)
         else:
-            algorithm, total = "", np.inf
-            for name, curve in self._curves.items():
-                if sent <= self._trusted_up_to[name] and (seconds := curve(sent)) < total:
-                    algorithm, total = name, seconds
-        transfer = min(total, sent * self._curves[algorithm].per_byte)
+            algorithm, total = self._fastest(sent)
+        total = max(total, sent * self.sustained)
+        transfer = min(total, sent * max(self._curves[algorithm].per_byte, self.sustained))
         return Cost(algorithm, total - transfer, transfer)
+
+    def _fastest(self, sent: int) -> tuple[str, float]:
+        algorithm, total = "", np.inf if self._curves else 0.0
+        for name, curve in self._curves.items():
+            if sent <= self._trusted_up_to[name] and (seconds := curve(sent)) < total:
+                algorithm, total = name, seconds
+        return algorithm, total
 
 
 def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
@@ -134,19 +177,6 @@ def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
         encoded_bytes(group.bytes(buckets), group.dtype(buckets), plan.compression)
         for group in plan.groups
     )
-
-
-def costed_groups(plan: Plan, buckets: Sequence[Bucket], network: Network) -> list[CostedGroup]:
-    costs, groups = Costs(network, None, plan.compression, buckets), []
-    for group in plan.groups:
-        last = buckets[group.buckets[-1]]
-        cost = costs.of(group.bytes(buckets), last.dtype, group.algorithm)
-        groups.append(CostedGroup(group.buckets, last.dtype, last.ready, cost, group.lane))
-    return groups
-
-
-def group_costs(plan: Plan, buckets: Sequence[Bucket], network: Network) -> list[Cost]:
-    return [group.cost for group in costed_groups(plan, buckets, network)]
 
 
 def _compressing(network: Network, algorithms: Sequence[str] | None) -> str:

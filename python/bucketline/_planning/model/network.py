@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 
@@ -61,6 +61,19 @@ class Curve:
             return seconds[-1] + (size - sizes[-1]) * self.per_byte
         share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
+
+
+def sustained_per_byte(curves: Collection[Curve]) -> float:
+    """The least time for a byte of a long transfer, by the curves that were measured furthest."""
+    furthest = max((curve.sizes[-1] for curve in curves), default=0)
+    return min(
+        (
+            min(curve.per_byte, curve.seconds[-1] / max(furthest, 1))
+            for curve in curves
+            if curve.sizes[-1] == furthest
+        ),
+        default=0.0,
+    )
 
 
 @dataclass(frozen=True)
@@ -137,6 +150,12 @@ class Network:
             check_choice("a curve's algorithm", algorithm, ALGORITHMS)
         for codec in self.codec_curves:
             check_choice("a curve's compression", codec, CODECS)
+
+    @cached_property
+    def exchange(self) -> float:
+        """The shortest collective: every rank hears from every other once."""
+        curves = (*self.curves.values(), *self.codec_curves.values())
+        return min((curve.seconds[0] for curve in curves), default=0.0)
 
     @cached_property
     def contention(self) -> Interference:

@@ -4,7 +4,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bucketline._options import ALGORITHMS, COMPRESSIONS, MAX_LANES, check_choice, check_integer
+from bucketline._options import (
+    ALGORITHMS,
+    COMPRESSIONS,
+    HALVING_ALGORITHMS,
+    MAX_LANES,
+    check_choice,
+    check_integer,
+)
 from bucketline._planning.model.workload import Bucket
 
 
@@ -30,6 +37,10 @@ class Group:
         if not 0 <= self.deferred <= 1:
             raise ValueError(f"deferred must be a share from 0 to 1; got {self.deferred!r}")
         check_integer("turn", self.turn, 0)
+        if self.deferred:
+            check_choice(
+                "a deferred group's algorithm", self.algorithm, ("auto", *HALVING_ALGORITHMS)
+            )
 
     def bytes(self, buckets: Sequence[Bucket]) -> int:
         return sum(buckets[index].bytes for index in self.buckets)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bucketline._planning.model.costs import Floats
+from bucketline._planning.model.costs import Costs, Floats
 from bucketline._planning.planners.problem import Problem
 
 # Charged for each group, so that the fewest groups win a tie.
@@ -41,7 +41,7 @@ def best_stops(
     weight_of_end = (1 - stolen) / pace
 
     stops = [0, *allowed]
-    group_costs = _group_costs(problem, stops)
+    group_costs = group_costs_between(problem, problem.costs, stops)
     capacity = 1 + kept * len(allowed)
     ends, losses = np.zeros(capacity), np.zeros(capacity)
     places, parents = np.zeros(capacity, np.intp), np.zeros(capacity, np.intp)
@@ -92,7 +92,9 @@ def _unbeaten(score: Floats, loss: Floats, kept: int) -> NDArray[np.intp]:
     return front
 
 
-def _group_costs(problem: Problem, stops: Sequence[int]) -> Callable[[int], Floats]:
+def group_costs_between(
+    problem: Problem, costs: Costs, stops: Sequence[int]
+) -> Callable[[int], Floats]:
     """Maps a place in `stops` to the cost of sending all since each earlier place."""
     sizes = np.array(problem.sizes, np.float64)
     sums = {}
@@ -107,7 +109,7 @@ def _group_costs(problem: Problem, stops: Sequence[int]) -> Callable[[int], Floa
             present = members_before.searchsorted(members_before[place])
             if present:
                 sent = bytes_before[place] - bytes_before[:present]
-                total[:present] += problem.costs.totals(sent, dtype)
+                total[:present] += costs.totals(sent, dtype)
         return total
 
     return costs_up_to

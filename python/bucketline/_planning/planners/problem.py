@@ -40,7 +40,7 @@ class Problem:
 
     def step_time(self, groups: Sequence[CostedGroup]) -> float:
         """On equal ranks. The search asks this thousands of times."""
-        key = tuple([(group.buckets[-1], group.cost, group.lane) for group in groups])
+        key = tuple([(group.buckets[-1], group.cost, group.lane, group.halves) for group in groups])
         if (seconds := self._step_times.get(key)) is None:
             graph = TrainingGraph(self.workload, self.costs.network, groups, self.staleness)
             seconds = self._step_times[key] = graph.run().step

@@ -6,7 +6,7 @@ not always busy, a few more groups cost next to nothing and keep a late one from
 
 import math
 
-from bucketline._planning.model.costs import Cost, CostedGroup
+from bucketline._planning.model.costs import CostedGroup
 from bucketline._planning.planners.local_search import improve
 from bucketline._planning.planners.optimum import best_stops, spread
 from bucketline._planning.planners.problem import Problem
@@ -25,16 +25,10 @@ def with_slack(problem: Problem, groups: list[CostedGroup]) -> list[CostedGroup]
         as_measured = problem.step_time(changed)
         if as_measured > allowed:
             return math.inf
-        slower = problem.step_time([_slowed(group) for group in changed])
+        slower = problem.step_time([group.slowed(_SLOWER_LINK) for group in changed])
         return as_measured + slower + len(changed) * _GROUP_CHARGE * allowed
 
     lanes = 1 + max(group.lane for group in groups)
     stops = best_stops(problem, spread(problem, most=200), kept=16, scale=_SLOWER_LINK)
     seeds = sorted([groups, problem.groups_ending_at(stops)], key=judge)
     return min(improve(problem, seeds, lanes, _EFFORT, judge), key=judge)
-
-
-def _slowed(group: CostedGroup) -> CostedGroup:
-    buckets, dtype, ready, (algorithm, startup, transfer), lane = group
-    cost = Cost(algorithm, startup * _SLOWER_LINK, transfer * _SLOWER_LINK)
-    return CostedGroup(buckets, dtype, ready, cost, lane)

@@ -1,39 +1,53 @@
 """Step times that no plan can beat."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from bucketline._planning.model.costs import encoded_bytes
+from bucketline._planning.model.costs import Costs, encoded_bytes
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.workload import Workload
+from bucketline._planning.simulator.deadlines import Deadlines
 
 
 class Bounds(NamedTuple):
     wire: float  # all gradients at the link's full rate
     hook: float  # each gradient leaves when ready and pays for its bytes alone
+    forward: float  # the same, with all-gathers in the next forward pass where they fit
     limit: float  # the longer of compute and wire; it takes staleness to reach it
 
 
 def bounds(workload: Workload, network: Network, compression: str | None = None) -> Bounds:
     # Over a large size, so that each bucket is not charged for a part-filled int8 cell.
     sample = 1 << 30
-    per_byte = _least_per_byte(network, compression)
-    wire = end = 0.0
-    for bucket in workload.buckets:
-        seconds = (
-            bucket.bytes * encoded_bytes(sample, bucket.dtype, compression) / sample * per_byte
-        )
-        wire += seconds
-        end = max(end, bucket.ready) + seconds
-    return Bounds(wire, workload.forward + end + workload.rest, max(workload.compute, wire))
+    per_byte = Costs(network, None, compression).sustained * network.contention.link_share
+    seconds = [
+        bucket.bytes * encoded_bytes(sample, bucket.dtype, compression) / sample * per_byte
+        for bucket in workload.buckets
+    ]
+    wire = sum(seconds)
+    forward = _step(workload, _left_in_backward(workload, seconds))
+    return Bounds(wire, _step(workload, seconds), forward, max(workload.compute, wire))
 
 
-def _least_per_byte(network: Network, compression: str | None) -> float:
-    curves = list(network.curves.values())
-    if compression is not None and compression in network.codec_curves:
-        curves.append(network.codec_curves[compression])
-    rates = [curve.per_byte for curve in curves]
-    for curve in curves:
-        rates += [
-            time / size for size, time in zip(curve.sizes, curve.seconds, strict=True) if size
-        ]
-    return min(rates, default=0.0) * network.contention.link_share
+def _step(workload: Workload, seconds: Sequence[float]) -> float:
+    end = 0.0
+    for bucket, sending in zip(workload.buckets, seconds, strict=True):
+        end = max(end, bucket.ready) + sending
+    return workload.forward + end + workload.rest
+
+
+def _left_in_backward(workload: Workload, seconds: Sequence[float]) -> list[float]:
+    """The last buckets defer first, since every earlier bucket's delay includes theirs.
+
+    Making forward wait cannot help: each second that it waits saves at most one after backward.
+    """
+    deadlines = [
+        0.0 if bucket.needed is None else workload.rest + min(bucket.needed, workload.forward)
+        for bucket in workload.buckets
+    ]
+    link, left = Deadlines(deadlines), list(seconds)
+    for index in reversed(range(len(left))):
+        late = link.room(deadlines[index], seconds[index] / 2)
+        link.take(deadlines[index], late)
+        left[index] -= late
+    return left

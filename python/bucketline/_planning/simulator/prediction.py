@@ -20,8 +20,10 @@ class Prediction:
     step: float
     compute: float  # the step if sending cost nothing
     exposed: float  # what sending adds to that
+    hidden: float  # the all-gathers' time beside the rest of the step and the next forward pass
     efficiency: float  # the step of one rank on its own, over `step`
     hook_bound: float
+    forward_bound: float
     limit: float
     collectives: int
     bottleneck: str
@@ -49,7 +51,8 @@ def predict(
     if step - workload.compute <= _NOTABLE * step or not losses[cause]:
         cause = "compute"
     share = f"{(step - compute) / step if step > compute else 0:.1%}"
-    hidden_by = ("compute", slowest.compute) if plan.staleness else ("backward", slowest.backward)
+    crosses_steps = plan.staleness or plan.defers
+    hidden_by = ("compute", slowest.compute) if crosses_steps else ("backward", slowest.backward)
     sentences = {
         "compute": f"compute: communication takes only {share} of the step",
         "straggler": f"a straggler: every rank waits for one that takes {slowdown:g} times as long",
@@ -67,8 +70,10 @@ def predict(
         step=step,
         compute=compute,
         exposed=max(0.0, step - compute),
+        hidden=simulation.hidden(),
         efficiency=min(1.0, alone / step) if step else 1.0,
         hook_bound=max(least.hook, compute),
+        forward_bound=max(least.forward, compute),
         limit=max(least.limit, compute),
         collectives=len(plan.groups),
         bottleneck=sentences[cause],

@@ -1,9 +1,10 @@
 """Runs the graph of a few training steps, and reads the results off it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bucketline._planning.model.costs import costed_groups
+from bucketline._planning.model.halves import costed_groups
 from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
@@ -16,7 +17,7 @@ _STEPS_SHOWN = 3
 
 
 class Stretch(NamedTuple):
-    """Part of the critical path. `kind` is read, copy, forward, backward, all-reduce or update."""
+    """Part of the critical path. `kind` is that of an event in a timeline."""
 
     kind: str
     seconds: float
@@ -34,7 +35,7 @@ class Simulation:
     ) -> None:
         plan.check_covers(workload.buckets)
         self._workload, self._plan = workload, plan
-        self._groups = costed_groups(plan, workload.buckets, network)
+        self._groups = costed_groups(plan, workload, network)
         self._graph = TrainingGraph(
             workload, network, self._groups, plan.staleness, hosts, by_layer
         )
@@ -53,10 +54,23 @@ class Simulation:
     def critical_path(self) -> tuple[Stretch, ...]:
         path: list[Stretch] = []
         for task, seconds in self.critical_tasks():
-            kind = "all-reduce" if task.load in (STARTUP, TRANSFER) else task.kind
+            kind = task.name if task.load in (STARTUP, TRANSFER) else task.kind
             earlier = path.pop().seconds if path and path[-1].kind == kind else 0.0
             path.append(Stretch(kind, earlier + seconds))
         return tuple(path)
+
+    def hidden(self) -> float:
+        """How long one step's late all-gathers run beside compute, on the rank that does most."""
+        if not self._graph.late_gathers:
+            return 0.0
+        first, *_ = gathers = list(self._graph.late_gathers[-2].values())
+        assert first.cause is not None  # its start-up
+        start, end = first.cause.start, gathers[-1].end
+        by_rank: defaultdict[int, float] = defaultdict(float)
+        for task in self._graph.tasks:
+            if task.load == COMPUTE:
+                by_rank[task.where[0]] += max(0.0, min(task.end, end) - max(task.start, start))
+        return max(by_rank.values())
 
     def events(self) -> Iterator[Event]:
         """The timeline of one rank of each class."""
@@ -75,15 +89,17 @@ class Simulation:
             yield from self._collective_events(rank)
 
     def _collective_events(self, rank: int) -> Iterator[Event]:
-        for number, group in enumerate(self._plan.groups):
-            track, name = lane_track(group.lane), f"group {number}"
+        for number, share, transfer in self._graph.collectives:
+            assert transfer.cause is not None  # its start-up
+            when = transfer.cause.start, transfer.end, transfer.where[1]
+            if number is None:
+                yield Event(transfer.name, lane_track(0), *when, rank, "norms")
+                continue
+            group = self._plan.groups[number]
             details: dict[str, str | int] = {
-                "bytes": group.bytes(self._workload.buckets),
+                "bytes": round(group.bytes(self._workload.buckets) * share),
                 "algorithm": self._groups[number].cost.algorithm,
                 "buckets": len(group.buckets),
             }
-            for step, transfers in enumerate(self._graph.transfers):
-                transfer = transfers[number]
-                assert transfer.cause is not None  # its start-up
-                start = transfer.cause.start
-                yield Event("all-reduce", track, start, transfer.end, step, rank, name, details)
+            track = lane_track(group.lane)
+            yield Event(transfer.name, track, *when, rank, f"group {number}", details)

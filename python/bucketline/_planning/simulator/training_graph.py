@@ -2,15 +2,17 @@
 
     read -> copy -> forward ... -> backward ... -> (every rank) start-up -> transfer -> update
 
-A rank fetches its next batch while it computes on this one.
+A rank fetches its next batch while it computes on this one. Where groups are deferred, a small
+all-reduce of the norms comes before the update, and their late all-gathers follow it. Each such
+group is updated within the next forward pass, once it has arrived.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from bucketline._planning.model.costs import CostedGroup
+from bucketline._planning.model.costs import Cost, CostedGroup
 from bucketline._planning.model.hosts import EQUAL_HOSTS, Hosts, RankClass
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.workload import Workload
@@ -27,6 +29,12 @@ _end = attrgetter("end")
 class Pace(NamedTuple):
     step: float
     last: Task  # the end of the chain of tasks that sets it
+
+
+class Collective(NamedTuple):
+    number: int | None  # the group's, or None for the norms
+    share: float  # of the group's bytes
+    transfer: Task  # its name is the collective's, and its cause is the start-up
 
 
 class TrainingGraph:
@@ -52,14 +60,22 @@ class TrainingGraph:
         self.transfers: list[list[Task]] = []
         self._lane_tails: list[dict[int, Task]] = []
         self.tasks: list[Task] = []
+        self._deferred = {number: each.halves for number, each in enumerate(groups) if each.halves}
+        # By step, and then by group in the order of turns.
+        self.late_gathers: list[dict[int, Task]] = []
+        self.collectives: list[Collective] = []  # kept only `by_layer`
 
     def run(self, at_least: int = 1) -> Pace:
         """Builds and runs as many steps as it takes to tell their pace."""
         # Prefetching also carries one step's state into the next.
         is_pipelined = self._staleness or self._hosts.read or self._hosts.copy
-        for step in range(max(at_least, PIPELINED_STEPS if is_pipelined else 1)):
+        # The first forward pass has no all-gathers to wait for.
+        steps = PIPELINED_STEPS if is_pipelined else 2 if self._deferred else 1
+        for step in range(max(at_least, steps)):
             self._add_step(step)
         self.tasks = tasks.run(self._origin, self._network.contention)
+        if self._deferred and not is_pipelined:
+            return _pace(self.updates, 1)
         if not is_pipelined:
             return Pace(max(map(_end, self.updates[0])), _latest(self.updates[-1]))
         computing = _pace(self.updates)
@@ -83,6 +99,9 @@ class TrainingGraph:
         for number, rank in enumerate(self._ranks):
             submits.append(self._backward(rank, self._forward(number, rank, step)))
         self._all_reduce(submits, step)
+        if self._deferred:
+            self._end_deferring_step([own[-1] for own in submits], step)
+            return
         awaited = step - self._staleness
         updates = []
         for rank, own in zip(self._ranks, submits, strict=True):
@@ -91,11 +110,32 @@ class TrainingGraph:
                 updates[-1].wait_for(transfer)
         self.updates.append(updates)
 
+    def _end_deferring_step(self, backward_ends: list[Task], step: int) -> None:
+        deferred, network, tails = self._deferred, self._network, self._lane_tails[-1]
+        reading = sum(halves.norms for halves in deferred.values())
+        norms = []
+        for rank, end in zip(self._ranks, backward_ends, strict=True):
+            norms.append(end.then("update", COMPUTE, reading * rank.slowdown))
+            norms[-1].name = "norms"
+            norms[-1].wait_for(tails[0])
+        shared = self._collective("all-reduce", Cost("", network.exchange, 0.0), norms, step)
+        tails[0], gathers = shared, {}
+        for number in sorted(deferred, key=lambda number: deferred[number].turn):
+            late, share = deferred[number].late, deferred[number].share
+            gathers[number] = self._collective("all-gather", late, [tails[0]], step, number, share)
+            tails[0] = gathers[number]
+        self.late_gathers.append(gathers)
+
+        rest = self._workload.rest - sum(halves.update for halves in deferred.values())
+        updates = []
+        for rank, task in zip(self._ranks, norms, strict=True):
+            work = max(0.0, rest) * rank.slowdown + len(deferred) * network.submit
+            updates.append(task.then("update", COMPUTE, work))
+            updates[-1].wait_for(shared)
+        self.updates.append(updates)
+
     def _forward(self, number: int, rank: RankClass, step: int) -> Task:
-        workload, hosts, where = self._workload, self._hosts, (rank.rank, step)
-        layers = workload.forward_by_bucket if self._by_layer else ()
-        others = max(0.0, workload.forward - sum(layers))
-        task = Task("forward", COMPUTE, others * rank.slowdown, where)
+        hosts, where = self._hosts, (rank.rank, step)
         before = self.updates[-1][number] if step else self._origin
         if hosts.read or hosts.copy:
             reading, disk = hosts.read * rank.on_host, self._disks[rank.host]
@@ -104,11 +144,33 @@ class TrainingGraph:
             taken = read.then("copy", LOADING, hosts.copy).then("forward", COMPUTE, 0.0)
             taken.wait_for(before)
             before = self._batches_taken[number] = taken
-        task.wait_for(before)
-        for index in reversed(range(len(layers))):
-            task = task.then("forward", COMPUTE, layers[index] * rank.slowdown)
-            task.name = workload.buckets[index].name
+        task = before
+        for seconds, name, group in self._forward_pieces(has_updates=step > 0):
+            kind = "forward" if group is None else "update"
+            task, before = Task(kind, COMPUTE, seconds * rank.slowdown, where, name=name), task
+            task.wait_for(before)
+            if group is not None:
+                task.wait_for(self.late_gathers[-1][group])
         return task
+
+    def _forward_pieces(self, has_updates: bool) -> Iterator[tuple[float, str, int | None]]:
+        """Each has its seconds, its name and, if it is an update, the number of its group."""
+        workload = self._workload
+        layers = workload.forward_by_bucket if self._by_layer else ()
+        pieces = [(max(0.0, workload.forward - sum(layers)), "")]
+        pieces += [(layers[at], workload.buckets[at].name) for at in reversed(range(len(layers)))]
+        waiting = list(self._deferred.items()) if has_updates else []
+        waiting.sort(key=lambda item: (item[1].needed, item[1].turn), reverse=True)
+        now = end = 0.0
+        for seconds, name in pieces:
+            end += seconds
+            while waiting and waiting[-1][1].needed <= end + NEGLIGIBLE:
+                number, halves = waiting.pop()
+                yield max(0.0, halves.needed - now), name, None
+                yield halves.update + halves.bookkeeping, f"update group {number}", number
+                now = halves.needed
+            yield max(0.0, end - now), name, None
+            now = end
 
     def _backward(self, rank: RankClass, task: Task) -> list[Task]:
         """Returns, for each group, the task that hands it to its lane."""
@@ -123,28 +185,52 @@ class TrainingGraph:
             else:
                 task = task.then("backward", COMPUTE, (group.ready - done) * rank.slowdown)
                 done = group.ready
-            task.work += submit
+            task.work += submit * 2 if group.halves and group.halves.early else submit
             submits.append(task)
         return submits
 
     def _all_reduce(self, submits: list[list[Task]], step: int) -> None:
         tails = dict(self._lane_tails[-1]) if step else {}
-        transfers, where = [], (0, step)
+        transfers = []
         for number, group in enumerate(self._groups):
-            startup = Task("start-up", STARTUP, group.cost.startup, where)
-            for of_rank in submits:
-                startup.wait_for(of_rank[number])
+            after, halves = [of_rank[number] for of_rank in submits], group.halves
             if group.lane in tails:
-                startup.wait_for(tails[group.lane])
-            transfer = tails[group.lane] = startup.then("transfer", TRANSFER, group.cost.transfer)
-            transfers.append(transfer)
+                after.append(tails[group.lane])
+            if halves is None:
+                last = self._collective("all-reduce", group.cost, after, step, number)
+            else:
+                last = self._collective("reduce-scatter", halves.scatter, after, step, number)
+                if early := halves.early:
+                    share = 1 - halves.share
+                    last = self._collective("all-gather", early, [last], step, number, share)
+            tails[group.lane] = last
+            transfers.append(last)
         self._lane_tails.append(tails)
         self.transfers.append(transfers)
 
+    def _collective(
+        self,
+        name: str,
+        cost: Cost,
+        after: list[Task],
+        step: int,
+        number: int | None = None,
+        share: float = 1.0,
+    ) -> Task:
+        """Returns its transfer."""
+        startup = Task("start-up", STARTUP, cost.startup, (0, step), len(after))
+        for earlier in after:
+            earlier.successors.append(startup)
+        transfer = startup.then("transfer", TRANSFER, cost.transfer)
+        startup.name = transfer.name = name
+        if self._by_layer:
+            self.collectives.append(Collective(number, share, transfer))
+        return transfer
 
-def _pace(steps: list[list[Task]]) -> Pace:
-    earlier, last = _latest(steps[-1 - _STEPS_TIMED]), _latest(steps[-1])
-    return Pace((last.end - earlier.end) / _STEPS_TIMED, last)
+
+def _pace(steps: list[list[Task]], timed: int = _STEPS_TIMED) -> Pace:
+    earlier, last = _latest(steps[-1 - timed]), _latest(steps[-1])
+    return Pace((last.end - earlier.end) / timed, last)
 
 
 def _latest(candidates: list[Task]) -> Task:
