@@ -18,7 +18,7 @@ enum class DType : uint8_t {
   kUInt8,
   kInt32,
   kInt64,
-  // These can be moved, but not reduced.
+  // These have no arithmetic. The host reduces bools as bits.
   kInt16,
   kBool,
 };

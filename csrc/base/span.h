@@ -86,6 +86,9 @@ class SpanList {
     return span->is_contiguous() && inside + length <= span->bytes ? span->data + inside : nullptr;
   }
 
+  void gather(size_t offset, size_t length, std::byte* to) const;
+  void scatter(size_t offset, size_t length, const std::byte* from) const;
+
  private:
   Position search(size_t offset) const;
 

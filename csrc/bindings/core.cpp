@@ -10,6 +10,8 @@
 #include "bindings/dispatcher.h"
 #include "bindings/entry.h"
 #include "bindings/errors.h"
+#include "bindings/scopes.h"
+#include "bindings/work.h"
 #include "call/request.h"
 #include "kernels/kernels.h"
 #include "transport/setup/mesh.h"
@@ -41,6 +43,7 @@ void bind_request(py::module_& module) {
            }),
            py::kw_only(), py::arg("collective"), py::arg("op"), py::arg("algorithm"),
            py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"));
+  module.attr("ANY_SOURCE") = kAnySource;
 }
 
 void bind_set_up(py::module_& module) {
@@ -51,21 +54,38 @@ void bind_set_up(py::module_& module) {
       .def("close", &Endpoint::close);
   py::class_<Member>(module, "Member")
       .def(py::init<std::string, int, std::string, std::string, int>());
-  py::class_<Roster>(module, "Roster").def(py::init<int, std::vector<Member>, Secret, int, bool>());
+  py::class_<Roster>(module, "Roster")
+      .def(py::init([](int rank, std::vector<Member> members, Secret secret, int lanes,
+                       bool shares_memory, std::vector<int> labels) {
+        return Roster{rank,  std::move(members), secret,
+                      lanes, shares_memory,      Labels(std::move(labels))};
+      }));
+  py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay").def(py::init());
   module.def("can_share_memory", can_share_memory);
   module.def("is_on_this_host", is_on_this_host);
   module.def("interface_address", interface_address);
   module.attr("LONGEST_TICK") = kLongestTick;
 }
 
-void bind_dispatcher(py::module_& module) {
-  py::class_<Work>(module, "Work", "An asynchronous collective.")
-      .def("wait", &Work::wait,
-           "Waits for the result, or raises. On a GPU the current stream waits.")
+void bind_work(py::module_& module) {
+  py::class_<Work>(module, "Work", "An asynchronous call.")
+      .def("wait", &Work::wait, py::arg("timeout") = py::none(),
+           "Waits for the result, or raises. On a GPU the current stream waits. After `timeout` it "
+           "raises CollectiveTimeout, and the call goes on.")
       .def("is_completed", &Work::is_completed,
-           "Whether the result is in place. Raises if the collective has failed.");
-  module.def("times_of", [](const Work& work) { return work.times(); });
+           "Whether the result is in place. Raises if the call has failed.")
+      .def("get_future", &Work::get_future,
+           "A torch future of the list of output tensors, which completes by itself.");
+  module.def("times_of", &Work::times);
+  module.def("source_of", &Work::source);
+  module.def("is_transfer", &Work::is_transfer);
+  module.def("watch", &Work::watch);
 
+  py::class_<Endings, std::shared_ptr<Endings>>(module, "Endings")
+      .def("next", &Endings::next, py::call_guard<WithoutGil>());
+}
+
+void bind_dispatcher(py::module_& module) {
   py::class_<Patience>(module, "Patience")
       .def(py::init<double, double, double>(), py::kw_only(), py::arg("timeout"),
            py::arg("warn_after"), py::arg("set_up"));
@@ -75,15 +95,22 @@ void bind_dispatcher(py::module_& module) {
            py::arg("endpoint"), py::arg("roster"), py::kw_only(), py::arg("crowded"),
            py::arg("patience"), py::arg("during_set_up"))
       .def("entry",
-           [](const py::object& self, py::function check_options, py::function open_gpu) {
+           [](const py::object& self, py::function check_options, py::function open_gpu,
+              py::function future_of) {
              self.cast<Dispatcher&>().serve_gpus(std::move(open_gpu));
-             return make_entry(self, std::move(check_options));
+             return make_entry(self, std::move(check_options), std::move(future_of));
            })
       .def("own_elements", &Dispatcher::own_elements)
       .def("await_gpu", &Dispatcher::await_gpu)
       .def("is_busy", &Dispatcher::is_busy)
       .def("abort", &Dispatcher::abort)
+      .def("fail", [](Dispatcher& self, const py::handle& error) { self.fail(failure_of(error)); })
       .def("close", &Dispatcher::close)
+      .def("endings", [](Dispatcher& self) { return self.host().endings(); })
+      .def("join", [](Dispatcher& self,
+                      std::shared_ptr<Relay> relay) { self.host().join(std::move(relay)); })
+      .def("set_timeout",
+           [](Dispatcher& self, double seconds) { self.host().set_timeout(seconds); })
       .def("failure",
            [](Dispatcher& self) {
              const std::optional<Failure> failure = self.host().failure();
@@ -104,6 +131,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::translate_errors();
   bindings::bind_request(module);
   bindings::bind_set_up(module);
+  bindings::bind_work(module);
   bindings::bind_dispatcher(module);
   module.def("instruction_set", [] { return kernels().instruction_set; });
   module.attr("COMPILER") = BUCKETLINE_COMPILER;

@@ -23,7 +23,22 @@ py::object torch_cuda() {
   return py::module_::import("torch.cuda");
 }
 
+void refuse_what_gpus_lack(const Call& call) {
+  const Request& request = call.request;
+  if (is_personalized(request.collective) || is_transfer(request.collective)) {
+    refuse_on_gpu(text(name(request.collective)));
+  }
+  if (is_bitwise(request.op)) refuse_on_gpu(text("op '", name(request.op), "'"));
+  if (reduces(request.collective) && call.dtype == DType::kBool) refuse_on_gpu("reducing bools");
+}
+
 }  // namespace
+
+void refuse_on_gpu(const std::string& feature) {
+  throw ValueError(text(feature,
+                        " is not supported for CUDA tensors; use CPU tensors, or "
+                        "torch.distributed with NCCL"));
+}
 
 Dispatcher::Dispatcher(Endpoint& endpoint, const Roster& roster, bool crowded, Patience patience,
                        const py::function& during_set_up)
@@ -72,7 +87,7 @@ auto Dispatcher::on_gpu(Action action) {
 }
 
 std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors& tensors,
-                                                 bool is_async) {
+                                                 const Extras& extras, bool is_async) {
   refuse_forked_use();
   keeper_.let_go_of_finished();
   if (gpu_ != nullptr && request.collective == Collective::kBarrier) {
@@ -83,7 +98,9 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
   Operation brief;
   brief.call.request = request;
   brief.call.output = std::exchange(spare_spans_, {});
-  const int device = read_tensors(held, brief.call);
+  const int device = read_tensors(held, host_->topology().rank, brief.call);
+  read_extras(extras, brief.call);
+  if (device != kHostDevice) refuse_what_gpus_lack(brief.call);
   if (device == kHostDevice && !is_async) {
     {
       const WithoutGil unlocked;
@@ -105,9 +122,12 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
     throw;
   }
   keeper_.keep(operation);
-  if (is_async) return operation;
-  wait(*operation);
-  return nullptr;
+  if (!is_async) {
+    wait(*operation);
+    return nullptr;
+  }
+  if (device == kHostDevice) operation->output = held[0];
+  return operation;
 }
 
 void Dispatcher::submit(const std::shared_ptr<KeptOperation>& operation) {
@@ -125,7 +145,7 @@ void Dispatcher::submit(const std::shared_ptr<KeptOperation>& operation) {
   }
 }
 
-void Dispatcher::wait(KeptOperation& operation) {
+void Dispatcher::wait(KeptOperation& operation, std::optional<double> timeout) {
   if (operation.device != kHostDevice) {
     const bool is_own_stream = on_gpu([&](StreamHandle stream) {
       gpu_->wait(operation, stream, check_);
@@ -136,9 +156,15 @@ void Dispatcher::wait(KeptOperation& operation) {
   } else if (operation.state != Operation::State::kDone) {
     refuse_forked_use();
     const WithoutGil unlocked;
-    host_->wait(operation, nullptr, check_);
+    timeout ? host_->wait_for(*timeout, operation, check_)
+            : host_->wait(operation, nullptr, check_);
   }
   keeper_.let_go_of_finished();
+}
+
+bool Dispatcher::watch(const KeptOperation& operation, uint64_t ticket) {
+  refuse_forked_use();
+  return host_->watch(operation, ticket);
 }
 
 bool Dispatcher::is_completed(const KeptOperation& operation) {
@@ -153,7 +179,7 @@ std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(const Request& r
                                                                 py::handle tensors) {
   Call call;
   call.request = request;
-  read_tensors(hold({tensors, py::none(), py::none()}), call);
+  read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call);
   return bucketline::own_elements(call, host_->topology());
 }
 
@@ -165,6 +191,10 @@ void Dispatcher::await_gpu() {
 
 void Dispatcher::abort(const std::string& reason) {
   if (!is_forked_copy()) host_->abort(reason);
+}
+
+void Dispatcher::fail(const Failure& failure) {
+  if (!is_forked_copy()) host_->fail(failure);
 }
 
 void Dispatcher::close(const std::optional<std::string>& reason) {
@@ -194,26 +224,6 @@ void Dispatcher::check_while_waiting() {
   if (PyErr_CheckSignals() == 0) return;
   host_->abort("was interrupted");
   throw py::error_already_set();
-}
-
-void Work::wait() {
-  const py::object dispatcher = dispatcher_;
-  if (!dispatcher) return;
-  dispatcher.cast<Dispatcher&>().wait(*operation_);
-  if (!operation_->is_pending()) dispatcher_ = {};
-}
-
-bool Work::is_completed() {
-  const py::object dispatcher = dispatcher_;
-  if (dispatcher && !dispatcher.cast<Dispatcher&>().is_completed(*operation_)) return false;
-  dispatcher_ = {};
-  return true;
-}
-
-std::optional<std::pair<double, double>> Work::times() const {
-  if (operation_->device != kHostDevice) return std::nullopt;
-  if (operation_->is_pending()) throw Error("the collective has not finished");
-  return std::pair(operation_->started_at, operation_->finished_at);
 }
 
 }  // namespace bucketline::bindings

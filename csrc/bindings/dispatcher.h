@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/extras.h"
 #include "bindings/keeper.h"
 #include "call/path.h"
 #include "host/communicator.h"
@@ -18,6 +19,9 @@ namespace bucketline::bindings {
 inline std::string range_name(Collective collective) {
   return text("bucketline::", name(collective));
 }
+
+// Throws a ValueError that says what to do instead.
+[[noreturn]] void refuse_on_gpu(const std::string& feature);
 
 // Hands each call to the path of its tensors' device. The GIL guards it.
 class Dispatcher {
@@ -33,8 +37,11 @@ class Dispatcher {
   void serve_gpus(pybind11::function open_gpu) { open_gpu_ = std::move(open_gpu); }
 
   // Returns the operation if `is_async`, and otherwise waits for it.
-  std::shared_ptr<KeptOperation> start(Request request, const Tensors& tensors, bool is_async);
-  void wait(KeptOperation& operation);
+  std::shared_ptr<KeptOperation> start(Request request, const Tensors& tensors,
+                                       const Extras& extras, bool is_async);
+  // Only the host's operations can be given a `timeout`, or be watched.
+  void wait(KeptOperation& operation, std::optional<double> timeout = {});
+  bool watch(const KeptOperation& operation, uint64_t ticket);
   bool is_completed(const KeptOperation& operation);
   // See schedule/halves.h.
   std::vector<std::pair<size_t, size_t>> own_elements(const Request& request,
@@ -44,6 +51,7 @@ class Dispatcher {
 
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }
   void abort(const std::string& reason);
+  void fail(const Failure& failure);
   // With a `reason`, what is pending fails instead of being awaited.
   void close(const std::optional<std::string>& reason);
 
@@ -67,22 +75,6 @@ class Dispatcher {
   int gpu_device_ = kHostDevice;
   bool has_warned_of_memory_ = false;
   WaitCheck check_ = [this] { check_while_waiting(); };
-};
-
-// An asynchronous collective on either device, as Python sees it.
-class Work {
- public:
-  Work(pybind11::object dispatcher, std::shared_ptr<KeptOperation> operation)
-      : dispatcher_(std::move(dispatcher)), operation_(std::move(operation)) {}
-
-  void wait();
-  bool is_completed();
-  // When it started and ended. Only the host's are measured.
-  std::optional<std::pair<double, double>> times() const;
-
- private:
-  pybind11::object dispatcher_;  // until the operation is known to have succeeded
-  std::shared_ptr<KeptOperation> operation_;
 };
 
 }  // namespace bucketline::bindings

@@ -10,6 +10,7 @@
 #include "bindings/dispatcher.h"
 #include "bindings/errors.h"
 #include "bindings/scopes.h"
+#include "bindings/work.h"
 
 namespace py = pybind11;
 
@@ -17,10 +18,19 @@ namespace bucketline::bindings {
 namespace {
 
 // In the order of the positional arguments, with the options that make a Request last.
-enum Parameter : uint8_t { kOutput, kInput, kResiduals, kAsyncOp, kCollective };
-constexpr std::array kNames = {"output",     "input", "residuals", "async_op",
-                               "collective", "op",    "algorithm", "compression",
-                               "root",       "lane",  "half"};
+enum Parameter : uint8_t {
+  kOutput,
+  kInput,
+  kResiduals,
+  kAsyncOp,
+  kTag,
+  kOutputSizes,
+  kInputSizes,
+  kCollective
+};
+constexpr std::array kNames = {"output",       "input",       "residuals",  "async_op", "tag",
+                               "output_sizes", "input_sizes", "collective", "op",       "algorithm",
+                               "compression",  "root",        "peer",       "lane",     "half"};
 constexpr size_t kOptions = kNames.size() - kCollective;
 
 // Null where an argument is left out.
@@ -33,10 +43,11 @@ py::object interned(const char* name) {
 
 class Entry {
  public:
-  Entry(const py::object& dispatcher, py::function check_options)
+  Entry(const py::object& dispatcher, py::function check_options, py::function future_of)
       : dispatcher_object_(dispatcher),
         dispatcher_(dispatcher.cast<Dispatcher&>()),
         check_options_(std::move(check_options)),
+        future_of_(std::move(future_of)),
         profiler_(py::module_::import("torch.autograd.profiler").attr("__dict__")) {
     std::ranges::transform(kNames, names_.begin(), interned);
   }
@@ -55,8 +66,10 @@ class Entry {
     }
     auto operation =
         dispatcher_.start(request, {arguments[kOutput], arguments[kInput], arguments[kResiduals]},
+                          {arguments[kTag], arguments[kOutputSizes], arguments[kInputSizes]},
                           async_op.ptr() == Py_True);
-    return operation ? py::cast(Work(dispatcher_object_, std::move(operation))) : py::none();
+    return operation ? py::cast(Work(dispatcher_object_, std::move(operation), future_of_))
+                     : py::none();
   }
 
  private:
@@ -67,7 +80,8 @@ class Entry {
 
   Arguments bind(PyObject* const* values, size_t positional, PyObject* keywords) {
     if (positional < 1 || positional > 3) throw TypeError("expected a collective and its tensors");
-    Arguments arguments = {Py_None, Py_None, Py_None, Py_False, values[0]};
+    Arguments arguments = {Py_None, Py_None, Py_None, Py_False};
+    arguments[kCollective] = values[0];
     for (size_t i = 1; i < positional; ++i) arguments[i - 1] = values[i];
     if (keywords != last_keywords_.ptr()) learn(keywords);
     for (size_t i = 0; i < last_parameters_.size(); ++i) {
@@ -115,6 +129,7 @@ class Entry {
   py::object dispatcher_object_;
   Dispatcher& dispatcher_;
   py::function check_options_;
+  py::function future_of_;
   py::dict profiler_;
   py::object is_profiling_ = interned("_is_profiler_enabled");
   std::array<py::object, kNames.size()> names_;
@@ -138,12 +153,13 @@ PyObject* enter(PyObject* capsule, PyObject* const* values, Py_ssize_t count, Py
 
 }  // namespace
 
-py::object make_entry(const py::object& dispatcher, py::function check_options) {
+py::object make_entry(const py::object& dispatcher, py::function check_options,
+                      py::function future_of) {
   // CPython's way of storing a function of another signature.
   // NOLINTNEXTLINE(bugprone-casting-through-void)
   const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(enter));
   static PyMethodDef definition = {"run", function, METH_FASTCALL | METH_KEYWORDS, nullptr};
-  const py::capsule entry(new Entry(dispatcher, std::move(check_options)),
+  const py::capsule entry(new Entry(dispatcher, std::move(check_options), std::move(future_of)),
                           [](void* owned) { delete static_cast<Entry*>(owned); });
   PyObject* bound = PyCFunction_New(&definition, entry.ptr());
   if (bound == nullptr) throw py::error_already_set();

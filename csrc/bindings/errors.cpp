@@ -5,18 +5,33 @@
 #include <array>
 #include <new>
 #include <utility>
+#include <vector>
 
 namespace py = pybind11;
 
 namespace bucketline::bindings {
+namespace {
+
+py::object class_for(FailureKind kind) {
+  constexpr std::array kClasses = {"Error", "PeerError", "MismatchError", "CollectiveTimeout"};
+  return py::module_::import("bucketline").attr(kClasses[static_cast<size_t>(kind)]);
+}
+
+}  // namespace
 
 py::object exception_for(const Failure& failure) {
-  constexpr std::array kClasses = {"Error", "PeerError", "MismatchError", "CollectiveTimeout"};
-  const py::object type =
-      py::module_::import("bucketline").attr(kClasses[static_cast<size_t>(failure.kind)]);
   // The message may have come from another rank, cut off in the middle of a character.
   const py::object message = py::bytes(failure.message).attr("decode")("utf-8", "replace");
-  return type(message, failure.ranks);
+  return class_for(failure.kind)(message, failure.ranks);
+}
+
+Failure failure_of(const py::handle& exception) {
+  Failure failure{FailureKind::kOther, py::str(exception),
+                  exception.attr("ranks").cast<std::vector<int>>()};
+  for (const auto kind : {FailureKind::kPeer, FailureKind::kMismatch, FailureKind::kTimeout}) {
+    if (py::isinstance(exception, class_for(kind))) failure.kind = kind;
+  }
+  return failure;
 }
 
 void set_python_error(const std::exception& error) {

@@ -11,6 +11,8 @@ namespace bucketline::bindings {
 // A bucketline.Error, or the subclass for its kind.
 pybind11::object exception_for(const Failure& failure);
 
+Failure failure_of(const pybind11::handle& exception);
+
 void set_python_error(const std::exception& error);
 
 // Turns the exceptions of base/error.h into the package's, for the calling module.

@@ -1,5 +1,6 @@
 #include "bindings/keeper.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace bucketline::bindings {
@@ -15,20 +16,34 @@ Keeper::~Keeper() {
 
 void Keeper::keep(std::shared_ptr<KeptOperation> operation) {
   const size_t index = 2 * operation->call.request.lane + (operation->device != kHostDevice);
-  queues_[index].push_back(std::move(operation));
+  (is_transfer(operation->call.request.collective) ? transfers_ : queues_[index])
+      .push_back(std::move(operation));
   ++count_;
 }
 
 void Keeper::let_go_of_finished() {
   if (count_ == 0) return;
   for (auto& queue : queues_) {
-    while (!queue.empty() && !queue.front()->is_pending()) {
-      // Freeing a tensor can run any Python code, so the queue is put in order first.
-      const pybind11::object finished = std::move(queue.front()->tensors);
-      queue.pop_front();
-      --count_;
-    }
+    while (!queue.empty() && !queue.front()->is_pending()) let_go_of_oldest(queue);
   }
+  // Each call looks at only a few pending ones, or thousands of them would make every call slow.
+  constexpr size_t kMostLooks = 16;
+  for (size_t looks = 0; looks < std::min(kMostLooks, transfers_.size());) {
+    if (!transfers_.front()->is_pending()) {
+      let_go_of_oldest(transfers_);
+      continue;
+    }
+    transfers_.push_back(std::move(transfers_.front()));
+    transfers_.pop_front();
+    ++looks;
+  }
+}
+
+void Keeper::let_go_of_oldest(std::deque<std::shared_ptr<KeptOperation>>& queue) {
+  // Freeing a tensor can run any Python code, so the queue is put in order first.
+  const pybind11::object finished = std::move(queue.front()->tensors);
+  queue.pop_front();
+  --count_;
 }
 
 }  // namespace bucketline::bindings

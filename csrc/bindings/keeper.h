@@ -14,6 +14,7 @@ namespace bucketline::bindings {
 struct KeptOperation : Operation {
   int device = kHostDevice;
   pybind11::object tensors;  // with their storages
+  pybind11::object output;   // on its way to a Work
 };
 
 // Keeps tensors alive while a path may use their memory. The GIL guards it.
@@ -28,8 +29,11 @@ class Keeper {
   void let_go_of_finished();
 
  private:
+  void let_go_of_oldest(std::deque<std::shared_ptr<KeptOperation>>& queue);
+
   // For each lane of the host and of the GPU, in the order in which operations end.
   std::vector<std::deque<std::shared_ptr<KeptOperation>>> queues_;
+  std::deque<std::shared_ptr<KeptOperation>> transfers_;  // these end in any order
   size_t count_ = 0;
 };
 

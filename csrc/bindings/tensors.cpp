@@ -157,18 +157,25 @@ py::object hold_storages(const HeldTensors& tensors) {
   for (const py::object& given : tensors) {
     if (given.is_none()) continue;
     for (const py::handle tensor : PyTuple_Check(given.ptr()) ? given : py::make_tuple(given)) {
+      // What a gather or a scatter ignores can be anything.
+      if (PyObject_TypeCheck(tensor.ptr(), torch().tensor) == 0) continue;
       storages.append(tensor.attr(kMethod)());
     }
   }
   return storages;
 }
 
-int read_tensors(const HeldTensors& tensors, Call& call) {
+int read_tensors(const HeldTensors& tensors, int rank, Call& call) {
   if (call.request.collective == Collective::kBarrier) return kHostDevice;
   const auto& [output, shards, residual] = tensors;
   Reader reader;
-  reader.read(output, call.output);
-  if (is_sharded(call.request.collective)) reader.read(shards, call.shards);
+  const Collective collective = call.request.collective;
+  // Only the root has a use for the whole of a gather or a scatter.
+  const bool is_root = call.request.root == rank;
+  if (collective != Collective::kGather || is_root) reader.read(output, call.output);
+  if (is_sharded(collective) && (collective != Collective::kScatter || is_root)) {
+    reader.read(shards, call.shards);
+  }
   if (!residual.is_none()) reader.read(residual, call.residual);
   call.dtype = reader.dtype();
   return reader.device();

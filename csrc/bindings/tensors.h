@@ -28,7 +28,7 @@ pybind11::object hold_storages(const HeldTensors& tensors);
 
 // Reads them into a call's spans and dtype. Returns the CUDA device's index, or kHostDevice. Throws
 // TypeError or ValueError unless all share one dtype and one device.
-int read_tensors(const HeldTensors& tensors, Call& call);
+int read_tensors(const HeldTensors& tensors, int rank, Call& call);
 
 // Torch's, on that CUDA device.
 StreamHandle current_stream(int device);

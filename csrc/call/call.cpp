@@ -1,6 +1,7 @@
 #include "call/call.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "call/codec_format.h"
@@ -11,8 +12,12 @@ namespace {
 
 void check_dtype(const Request& request, DType dtype) {
   if (!reduces(request.collective)) return;
-  if (!is_reducible(dtype)) {
+  if (!is_reducible(dtype) && dtype != DType::kBool) {
     throw TypeError(text("cannot reduce ", name(dtype), " tensors; convert them first"));
+  }
+  if (is_bitwise(request.op) && is_real_float(scalar_of(dtype))) {
+    throw TypeError(
+        text("op '", name(request.op), "' needs integer or bool tensors; got ", name(dtype)));
   }
   if (is_complex(dtype) && request.op != ReduceOp::kSum && request.op != ReduceOp::kAvg) {
     throw TypeError(text("op '", name(request.op), "' is not defined for ", name(dtype)));
@@ -29,39 +34,15 @@ void check_dtype(const Request& request, DType dtype) {
   }
 }
 
-const std::byte* address_at(const SpanList& list, size_t offset) {
-  const auto [span, inside] = list.find(offset);
-  const std::byte* found = nullptr;
-  span->for_each_run(inside, 1, [&](const std::byte* address, size_t) { found = address; });
-  return found;
-}
-
-// Whether `share` is the memory of `whole` from `offset` on, byte for byte, however each is cut.
-bool lies_at(const SpanList& share, const SpanList& whole, size_t offset) {
-  if (share.bytes() == 0 || address_at(share, 0) != address_at(whole, offset)) return false;
-  bool is_same = true;
-  const auto compare = [&](const std::byte* address, size_t length) {
-    while (length > 0 && is_same) {
-      const auto [span, inside] = whole.find(offset);
-      const size_t part = std::min(length, span->bytes - inside);
-      span->for_each_run(inside, part, [&](const std::byte* other, size_t bytes) {
-        is_same &= other == address;
-        address += bytes;
-      });
-      offset += part;
-      length -= part;
-    }
-  };
-  for (const Span& span : share.spans()) span.for_each_run(0, span.bytes, compare);
-  return is_same;
-}
-
 void check_shares(const Call& call, size_t rank, size_t world_size) {
-  const bool gathers = call.request.collective == Collective::kAllGather;
-  const SpanList& whole = gathers ? call.output : call.shards;
-  const SpanList& share = gathers ? call.shards : call.output;
+  const Request& request = call.request;
+  if (request.collective == Collective::kAllToAll) return;
+  if (is_rooted(request.collective) && std::cmp_not_equal(rank, request.root)) return;
+  const bool gathers = call.gathers();
+  const SpanList& whole = call.whole();
+  const SpanList& share = call.share();
   if (whole.bytes() != share.bytes() * world_size) {
-    throw ValueError(text(name(call.request.collective), " on ", world_size, " ranks needs an ",
+    throw ValueError(text(name(request.collective), " on ", world_size, " ranks needs an ",
                           gathers ? "output " : "input ", world_size, " times as large as its ",
                           gathers ? "input" : "output", "; got ",
                           whole.bytes() / size_of(call.dtype), " and ",
@@ -83,6 +64,16 @@ void check_residual(const Call& call) {
   }
 }
 
+void check_root(const Request& request, int rank, int world_size) {
+  const bool is_from_anyone = request.collective == Collective::kRecv && request.root == kAnySource;
+  if (is_transfer(request.collective) && (request.root == rank || world_size == 1)) {
+    throw ValueError(text("rank ", rank, " cannot send to or receive from itself"));
+  }
+  if (!is_from_anyone && (request.root < 0 || request.root >= world_size)) {
+    throw ValueError(text("root must be from 0 to ", world_size - 1, "; got ", request.root));
+  }
+}
+
 void check_half(const Call& call) {
   const Request& request = call.request;
   if (request.half != Half::kBoth && request.collective != Collective::kAllReduce) {
@@ -100,12 +91,10 @@ void Call::check(int rank, int world_size, int lanes) const {
   if (request.lane < 0 || request.lane >= lanes) {
     throw ValueError(text("lane must be from 0 to ", lanes - 1, "; got ", request.lane));
   }
-  if (request.root < 0 || request.root >= world_size) {
-    throw ValueError(text("root must be from 0 to ", world_size - 1, "; got ", request.root));
-  }
+  check_root(request, rank, world_size);
   check_dtype(request, dtype);
   check_half(*this);
-  if (has_overlap({&output})) {
+  if (request.collective != Collective::kSend && has_overlap({&output})) {
     throw ValueError(
         "the tensors overlap in memory, with each other or, as after expand(), with themselves; "
         "clone() them first");
@@ -122,6 +111,10 @@ Signature Call::signature() const {
   signature.root = static_cast<uint16_t>(request.root);
   signature.half = static_cast<uint8_t>(request.half);
   signature.count = bytes() / size_of(dtype);
+  if (is_personalized(request.collective)) {
+    signature.count = is_rooted(request.collective) ? share().bytes() / size_of(dtype) : 0;
+  }
+  signature.cuts = tag;
   if (request.compression == Compression::kInt8) {
     for (const Span& span : output.spans()) signature.cuts = mix(signature.cuts, span.bytes);
   }

@@ -27,6 +27,7 @@ struct Operation {
   std::shared_ptr<Operation> hold;
   double started_at = 0;
   double finished_at = 0;
+  int peer = kAnySource;  // of a transfer, once it is known
 
   // On a GPU: the stream whose work it follows, the lane that runs it, and its number there.
   StreamHandle stream = nullptr;

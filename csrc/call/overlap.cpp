@@ -72,6 +72,13 @@ bool collide(std::vector<Bounds> all) {
   return false;
 }
 
+const std::byte* address_at(const SpanList& list, size_t offset) {
+  const auto [span, inside] = list.find(offset);
+  const std::byte* found = nullptr;
+  span->for_each_run(inside, 1, [&](const std::byte* address, size_t) { found = address; });
+  return found;
+}
+
 }  // namespace
 
 bool has_overlap(std::initializer_list<const SpanList*> lists) {
@@ -87,6 +94,25 @@ bool intersect(const SpanList& first, const SpanList& second) {
   add_bounds(first, 1, all);
   add_bounds(second, 2, all);
   return collide(std::move(all));
+}
+
+bool lies_at(const SpanList& share, const SpanList& whole, size_t offset) {
+  if (share.bytes() == 0 || address_at(share, 0) != address_at(whole, offset)) return false;
+  bool is_same = true;
+  const auto compare = [&](const std::byte* address, size_t length) {
+    while (length > 0 && is_same) {
+      const auto [span, inside] = whole.find(offset);
+      const size_t part = std::min(length, span->bytes - inside);
+      span->for_each_run(inside, part, [&](const std::byte* other, size_t bytes) {
+        is_same &= other == address;
+        address += bytes;
+      });
+      offset += part;
+      length -= part;
+    }
+  };
+  for (const Span& span : share.spans()) span.for_each_run(0, span.bytes, compare);
+  return is_same;
 }
 
 }  // namespace bucketline

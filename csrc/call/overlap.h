@@ -13,4 +13,7 @@ bool has_overlap(std::initializer_list<const SpanList*> lists);
 // Whether the two lists share a byte, whatever each does within itself.
 bool intersect(const SpanList& first, const SpanList& second);
 
+// Whether `share` is the memory of `whole` from `offset` on, byte for byte, however each is cut.
+bool lies_at(const SpanList& share, const SpanList& whole, size_t offset);
+
 }  // namespace bucketline

@@ -24,8 +24,14 @@ enum class Collective : uint8_t {
   kReduceScatter,
   kAllGather,
   kBarrier,
+  // Only the host runs those from here on.
+  kGather,
+  kScatter,
+  kAllToAll,
+  kSend,
+  kRecv,
 };
-enum class ReduceOp : uint8_t { kSum, kAvg, kMin, kMax, kProd };
+enum class ReduceOp : uint8_t { kSum, kAvg, kMin, kMax, kProd, kAnd, kOr, kXor };
 #define BUCKETLINE_ENUMERATOR(enumerator, name, file) enumerator,
 enum class Algorithm : uint8_t { kAuto, BUCKETLINE_ALGORITHMS(BUCKETLINE_ENUMERATOR) kNccl };
 #undef BUCKETLINE_ENUMERATOR
@@ -33,9 +39,11 @@ enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8 };
 // Of an all-reduce: see schedule/halves.h.
 enum class Half : uint8_t { kBoth, kFirst, kSecond };
 
-inline constexpr std::array<std::string_view, 6> kCollectiveNames = {
-    "all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier"};
-inline constexpr std::array<std::string_view, 5> kOpNames = {"sum", "avg", "min", "max", "prod"};
+inline constexpr auto kCollectiveNames = std::to_array<std::string_view>(
+    {"all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier", "gather",
+     "scatter", "all_to_all", "send", "recv"});
+inline constexpr auto kOpNames =
+    std::to_array<std::string_view>({"sum", "avg", "min", "max", "prod", "band", "bor", "bxor"});
 #define BUCKETLINE_NAME(enumerator, name, file) name,
 inline constexpr auto kAlgorithmNames =
     std::to_array<std::string_view>({"auto", BUCKETLINE_ALGORITHMS(BUCKETLINE_NAME) "nccl"});
@@ -58,12 +66,28 @@ constexpr std::string_view name(Compression compression) {
 }
 
 constexpr bool is_rooted(Collective collective) {
-  return collective == Collective::kBroadcast || collective == Collective::kReduce;
+  return collective == Collective::kBroadcast || collective == Collective::kReduce ||
+         collective == Collective::kGather || collective == Collective::kScatter;
 }
 
-// One side of a sharded collective holds a share for every rank, the other side one share.
+// Each share goes from one rank to one other, as it is.
+constexpr bool is_personalized(Collective collective) {
+  return collective >= Collective::kGather && collective <= Collective::kAllToAll;
+}
+
+// A sharded collective has an input and an output, of which some hold a share for every rank.
 constexpr bool is_sharded(Collective collective) {
-  return collective == Collective::kReduceScatter || collective == Collective::kAllGather;
+  return collective == Collective::kReduceScatter || collective == Collective::kAllGather ||
+         is_personalized(collective);
+}
+
+// Between two ranks, and outside the order of the collectives.
+constexpr bool is_transfer(Collective collective) {
+  return collective >= Collective::kSend;
+}
+
+constexpr bool is_bitwise(ReduceOp op) {
+  return op >= ReduceOp::kAnd;
 }
 
 constexpr bool reduces(Collective collective) {
@@ -71,13 +95,15 @@ constexpr bool reduces(Collective collective) {
          collective == Collective::kReduceScatter;
 }
 
+inline constexpr int kAnySource = -1;
+
 // The options of one call.
 struct Request {
   Collective collective = Collective::kAllReduce;
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
   Compression compression = Compression::kNone;
-  int root = 0;
+  int root = 0;  // or the peer of a transfer, which for a receive may be kAnySource
   int lane = 0;
   Half half = Half::kBoth;
 

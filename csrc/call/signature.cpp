@@ -62,9 +62,11 @@ bool Signature::is_valid() const {
 
 std::string Signature::describe() const {
   if (collective == Collective::kBarrier) return "barrier()";
+  if (collective == Collective::kAllToAll) return text("all_to_all(dtype=", name(dtype), ")");
   return text(name(collective), "(count=", count, ", dtype=", name(dtype),
               reduces(collective) ? text(", op=", name(op)) : "",
-              is_rooted(collective) ? text(", root=", root) : "", ")");
+              is_rooted(collective) ? text(", root=", root) : "",
+              is_transfer(collective) ? text(", tag=", cuts) : "", ")");
 }
 
 Failure explain_mismatch(const std::map<int, Signature>& calls, int lane, uint64_t sequence) {

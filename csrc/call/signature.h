@@ -15,7 +15,7 @@ constexpr uint64_t mix(uint64_t hash, uint64_t value) {
   return hash ^ (hash >> 32U);
 }
 
-// What all ranks must agree on for one collective.
+// What all ranks must agree on for one collective, or what one rank posts in a transfer.
 struct Signature {
   Collective collective = Collective::kBarrier;
   DType dtype = DType::kUInt8;
@@ -26,8 +26,11 @@ struct Signature {
   uint8_t on_gpu : 4 = 0;
   uint8_t half : 4 = 0;
   uint16_t root = 0;
-  uint64_t count = 0;  // elements; of the larger side, in a sharded collective
-  uint64_t cuts = 0;   // a hash of the tensors' sizes, where the result depends on them
+  // Elements. Of a share in a gather or a scatter, none in an all-to-all, and otherwise of the
+  // larger side.
+  uint64_t count = 0;
+  uint64_t cuts =
+      0;  // a hash of the tensors' sizes if the result depends on them; a transfer's tag
 
   bool operator==(const Signature&) const = default;
 

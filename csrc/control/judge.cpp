@@ -7,172 +7,131 @@
 #include "base/clock.h"
 
 namespace bucketline {
-namespace {
 
-// Seconds. Together they keep every verdict but a timeout within one second.
-constexpr double kAskAfter = 0.15;     // without movement, before the other ranks are questioned
-constexpr double kLossGrace = 0.4;     // for the calls in which a departed rank did its part to end
-constexpr double kAnswerWithin = 0.5;  // a rank that takes longer counts as silent
-
-const char* verb(const std::vector<int>& ranks, const char* one, const char* several) {
-  return ranks.size() == 1 ? one : several;
-}
-
-}  // namespace
-
-Judge::Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience)
-    : rank_(rank),
-      hostnames_(std::move(hostnames)),
+Judge::Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience,
+             Labels labels)
+    : roll_(rank, std::move(hostnames), std::move(labels), lanes),
       patience_(patience),
-      peers_(hostnames_.size()),
-      watches_(lanes) {
-  for (Peer& peer : peers_) peer.lanes.resize(lanes);
+      lanes_(lanes),
+      watches_(lanes + roll_.size()) {
+  for (size_t lane = 0; lane < lanes; ++lane) watches_[lane].stall.lane = lane;
+  for (int peer = 0; std::cmp_less(peer, roll_.size()); ++peer) {
+    if (peer != rank) watches_[lanes + peer].stall.peer = peer;
+  }
 }
 
 void Judge::hear(int peer, const Report& report) {
-  Peer& known = peers_[peer];
-  for (size_t lane = 0; lane < watches_.size(); ++lane) {
-    if (report.lanes[lane].has_moved_since(known.lanes[lane])) {
+  const Report& before = roll_[peer].report;
+  for (size_t lane = 0; lane < lanes_; ++lane) {
+    if (report.lanes[lane].has_moved_since(before.lanes[lane])) {
       watches_[lane].moved_anywhere_at = time_;
     }
   }
-  known.lanes = report.lanes;
-  known.asked_at.reset();
-  if (report.reason != Report::Reason::kGoodbye) return;
-  known.presence = Presence::kClosed;
-  known.left_at = time_;
-}
-
-void Judge::lose(int peer) {
-  if (peers_[peer].presence != Presence::kHere) return;
-  peers_[peer].presence = Presence::kLost;
-  peers_[peer].left_at = time_;
+  if (report.transfers.has_moved_since(before.transfers)) {
+    watches_[lanes_ + peer].moved_anywhere_at = time_;
+  }
+  roll_.hear(peer, report, time_);
 }
 
 void Judge::suspect(int peer, const std::string& symptom) {
   if (suspicion_) return;
   suspicion_ = {peer, symptom, time_};
-  next_question_at_ = time_;
+  must_ask_ = true;
 }
 
-template <typename Predicate>
-std::vector<int> Judge::peers_where(Predicate predicate) const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (rank != rank_ && predicate(peers_[rank])) ranks.push_back(rank);
-  }
-  return ranks;
+void Judge::overhear(const Failure& verdict) {
+  if (verdict.kind != FailureKind::kPeer && verdict.kind != FailureKind::kTimeout) return;
+  if (hearsay_) return;
+  hearsay_ = {verdict, time_};
+  must_ask_ = true;
 }
 
-std::vector<int> Judge::silent_peers() const {
-  return peers_where([this](const Peer& peer) {
-    return peer.asked_at && time_ - *peer.asked_at >= kAnswerWithin;
-  });
-}
-
-std::string Judge::describe_ranks(const std::vector<int>& ranks) const {
-  const std::string& first = hostnames_[ranks.front()];
-  const bool together =
-      std::ranges::all_of(ranks, [&](int rank) { return hostnames_[rank] == first; });
-  return text(list_ranks(ranks), " (on ", first, together ? ")" : " and elsewhere)");
-}
-
-std::string Judge::describe_call(size_t lane) const {
-  const size_t host_lanes = watches_.size() / 2;
-  const LaneView& view = watches_[lane].view;
-  return text(view.call.describe(), ", call ", view.finished() + 1, " of ",
-              lane < host_lanes ? "lane " : "GPU lane ", lane % host_lanes);
-}
-
-std::optional<Failure> Judge::find_departure(size_t lane) const {
-  const Watch& watch = watches_[lane];
-  const auto left_early = [&](const Peer& peer) {
-    return peer.presence != Presence::kHere && peer.lanes[lane].phase <= watch.view.phase;
-  };
-  const auto is_missed = [&](const Peer& peer) {
-    return left_early(peer) && time_ - std::max(peer.left_at, watch.moved_here_at) >= kLossGrace;
-  };
-  if (peers_where(is_missed).empty()) return std::nullopt;
-  // A death comes first: ranks that closed may have left because of it.
-  const auto lost = peers_where(
-      [&](const Peer& peer) { return left_early(peer) && peer.presence == Presence::kLost; });
-  if (!lost.empty()) {
-    return Failure{FailureKind::kPeer,
-                   text(describe_ranks(lost), " died before finishing ", describe_call(lane)),
-                   lost};
-  }
-  const auto closed = peers_where(left_early);
-  return Failure{FailureKind::kPeer,
-                 text(describe_ranks(closed), " exited or closed the communicator without making ",
-                      describe_call(lane)),
-                 closed};
+Failure Judge::failure_of(FailureKind kind, const Blame& blame) const {
+  Failure failure{kind, blame.reason, roll_.labels().of(blame.ranks)};
+  std::ranges::sort(failure.ranks);
+  return failure;
 }
 
 std::optional<Failure> Judge::find_mismatch(size_t lane) {
   Watch& watch = watches_[lane];
-  std::map<int, Signature> calls = {{rank_, watch.view.call}};
-  const auto in_this_call = [&](const Peer& peer) {
-    return peer.lanes[lane].phase == watch.view.phase;
+  const LaneView& own = watch.stall.view;
+  const Labels& labels = roll_.labels();
+  std::map<int, Signature> calls = {{labels.of(roll_.own_rank()), own.call}};
+  const auto in_this_call = [&](const Roll::Peer& peer) {
+    return peer.report.lanes[lane].phase == own.phase;
   };
-  for (const int rank : peers_where(in_this_call)) {
-    calls[rank] = peers_[rank].lanes[lane].call;
-    if (calls[rank] != watch.view.call && !watch.mismatched_at) watch.mismatched_at = time_;
+  for (const int rank : roll_.where(in_this_call)) {
+    const Signature& call = calls[labels.of(rank)] = roll_[rank].report.lanes[lane].call;
+    if (call != own.call && !watch.mismatched_at) watch.mismatched_at = time_;
   }
   // The odd one out shows only against the others, so latecomers get a moment.
   if (!watch.mismatched_at ||
-      (calls.size() < peers_.size() && time_ - *watch.mismatched_at < kAnswerWithin)) {
+      (calls.size() < roll_.size() && time_ - *watch.mismatched_at < kAnswerWithin)) {
     return std::nullopt;
   }
-  Failure failure = explain_mismatch(calls, static_cast<int>(lane % (watches_.size() / 2)),
-                                     watch.view.finished());
-  const auto late = peers_where([&](const Peer& peer) { return !in_this_call(peer); });
-  if (!late.empty()) failure.message += text("; ", list_ranks(late), " had not made the call yet");
+  Failure failure = explain_mismatch(calls, static_cast<int>(lane % (lanes_ / 2)), own.finished());
+  const auto late = roll_.where([&](const Roll::Peer& peer) { return !in_this_call(peer); });
+  if (!late.empty()) {
+    failure.message += text("; ", list_ranks(labels.of(late)), " had not made the call yet");
+  }
   return failure;
 }
 
-Judge::Blame Judge::blame_for_stall(size_t lane) const {
-  const std::vector<int> silent = silent_peers();
-  if (silent.size() > 1 && silent.size() + 1 == peers_.size()) {
-    return {{rank_}, text(describe_ranks({rank_}), " hears from no other rank, and seems cut off")};
+Failure Judge::explain_delay(size_t lane) const {
+  Blame blame = blame_absent(watches_[lane].stall, roll_).value_or(Blame{});
+  std::vector<int> unanswered = roll_.unanswered();
+  std::erase_if(unanswered, [&](int rank) { return std::ranges::count(blame.ranks, rank) != 0; });
+  if (!unanswered.empty()) {
+    blame.reason +=
+        text(blame.ranks.empty() ? "" : "; ", "no answer comes from ", roll_.describe(unanswered));
+    blame.ranks.insert(blame.ranks.end(), unanswered.begin(), unanswered.end());
   }
-  if (!silent.empty()) {
-    return {silent, text(describe_ranks(silent), verb(silent, " does", " do"),
-                         " not answer: stopped, frozen or cut off")};
-  }
-  // An open question may yet turn out to be silence, which would explain the absences.
-  if (!peers_where([](const Peer& peer) { return peer.asked_at.has_value(); }).empty()) return {};
-  // Ranks still in an earlier call are themselves waiting.
-  const auto absent = peers_where([&](const Peer& peer) {
-    return peer.lanes[lane].phase < watches_[lane].view.phase && !peer.lanes[lane].is_active();
-  });
-  if (absent.empty()) return {};
-  return {absent,
-          text(describe_ranks(absent), verb(absent, " has", " have"), " not made the call")};
+  if (blame.ranks.empty()) blame.reason = "all ranks are at work on it";
+  return failure_of(FailureKind::kTimeout, blame);
 }
 
-void Judge::rule_on_stall(size_t lane, int awaited, Ruling& ruling) {
-  Watch& watch = watches_[lane];
+void Judge::rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const {
   const double stalled = time_ - watch.moved_anywhere_at;
   const double limit =
       watch.warned ? patience_.timeout : std::min(patience_.timeout, patience_.warn_after);
   if (stalled < std::max(limit, kAskAfter + kCheckInterval)) return;
-  Blame blame = blame_for_stall(lane);
-  if (blame.ranks.empty()) {
+  const int own = roll_.labels().of(roll_.own_rank());
+  std::optional<Blame> blame = blame_silent(watch.stall, roll_, time_);
+  // An open question may yet turn out to be silence.
+  if (!blame && has_answers()) blame = blame_absent(watch.stall, roll_);
+  if (!blame) {
     if (stalled < limit + 4 * kAnswerWithin) return;
     blame = {{}, "every rank answers, but no data moves"};
     if (awaited >= 0) {
       blame = {{awaited},
-               text(blame.reason, " between ", describe_ranks({awaited}), " and rank ", rank_)};
+               text(blame->reason, " between ", roll_.describe({awaited}), " and rank ", own)};
     }
   }
+  const std::string call = watch.stall.describe(roll_);
   if (limit == patience_.timeout) {
-    ruling.failure = {FailureKind::kTimeout,
-                      text(describe_call(lane), ", timed out after ", limit, " s: ", blame.reason),
-                      blame.ranks};
+    blame->reason = text(call, ", timed out after ", limit, " s: ", blame->reason);
+    ruling.failure = failure_of(FailureKind::kTimeout, *blame);
   } else {
     watch.warned = true;
-    ruling.warning = text("rank ", rank_, " has waited ", limit, " s in ", describe_call(lane),
-                          ": ", blame.reason);
+    ruling.warning = text("rank ", own, " has waited ", limit, " s in ", call, ": ", blame->reason);
+  }
+}
+
+void Judge::rule_on(Watch& watch, const LaneStatus& status, Ruling& ruling) {
+  Stall& stall = watch.stall;
+  const LaneView view = status.view();
+  if (view.has_moved_since(stall.view)) {
+    stall.view = view;
+    stall.since = watch.moved_anywhere_at = time_;
+    watch.warned = false;
+  }
+  if (!view.is_active()) return;
+  if (stall.lane) ruling.failure = find_mismatch(*stall.lane);
+  if (watch.mismatched_at) return;
+  if (const auto departed = blame_departed(stall, roll_, time_)) {
+    ruling.failure = failure_of(FailureKind::kPeer, *departed);
+  } else {
+    rule_on_stall(watch, stall.lane ? status.awaited() : stall.peer, ruling);
   }
 }
 
@@ -182,42 +141,50 @@ std::optional<Failure> Judge::rule_on(const Suspicion& suspicion) const {
       std::ranges::any_of(watches_, is_mismatched)) {
     return std::nullopt;
   }
-  const std::string symptom = text(describe_ranks({suspicion.peer}), " ", suspicion.symptom);
-  const std::vector<int> silent = silent_peers();
+  const std::string symptom = text(roll_.describe({suspicion.peer}), " ", suspicion.symptom);
+  const std::vector<int> silent = roll_.silent(time_);
   if (!silent.empty()) {
-    return Failure{FailureKind::kPeer,
-                   text(describe_ranks(silent), " cannot be reached; ", symptom), silent};
+    return failure_of(FailureKind::kPeer,
+                      {silent, text(roll_.describe(silent), " cannot be reached; ", symptom)});
   }
-  return Failure{suspicion.peer == rank_ ? FailureKind::kOther : FailureKind::kPeer,
-                 symptom,
-                 {suspicion.peer}};
+  return failure_of(suspicion.peer == roll_.own_rank() ? FailureKind::kOther : FailureKind::kPeer,
+                    {{suspicion.peer}, symptom});
+}
+
+// A rank that was merely late in one group, or gave that group up, is of no harm to the others.
+bool Judge::is_borne_out(const Failure& verdict) const {
+  std::vector<int> down = roll_.silent(time_);
+  if (verdict.kind == FailureKind::kPeer) {
+    const auto lost =
+        roll_.where([](const Roll::Peer& peer) { return peer.presence == Roll::Presence::kLost; });
+    down.insert(down.end(), lost.begin(), lost.end());
+  }
+  const auto is_blamed = [&](int rank) {
+    return std::ranges::count(verdict.ranks, roll_.labels().of(rank)) != 0;
+  };
+  return std::ranges::any_of(down, is_blamed);
 }
 
 std::vector<int> Judge::choose_whom_to_ask() {
   const auto is_stuck = [this](const Watch& watch) {
-    return watch.view.is_active() && time_ - watch.moved_here_at >= kAskAfter;
+    return watch.stall.view.is_active() && time_ - watch.stall.since >= kAskAfter;
   };
-  if (time_ < next_question_at_ || !(suspicion_ || std::ranges::any_of(watches_, is_stuck)))
-    return {};
+  const bool is_due =
+      time_ >= next_question_at_ && (suspicion_ || std::ranges::any_of(watches_, is_stuck));
+  if (!std::exchange(must_ask_, false) && !is_due) return {};
   // In a large job, a waiting rank asks at most 500 questions a second.
-  next_question_at_ = time_ + std::max(kAskAfter, static_cast<double>(peers_.size()) / 500);
-  std::vector<int> ranks = peers_where(
-      [](const Peer& peer) { return peer.presence == Presence::kHere && !peer.asked_at; });
-  for (const int rank : ranks) peers_[rank].asked_at = time_;
-  return ranks;
+  next_question_at_ = time_ + std::max(kAskAfter, static_cast<double>(roll_.size()) / 500);
+  return roll_.ask(time_);
 }
 
-Judge::Ruling Judge::rule(double elapsed, std::span<const LaneStatus> lanes) {
+Judge::Ruling Judge::rule(double elapsed, std::span<const LaneStatus> lanes,
+                          std::span<const LaneStatus> transfers) {
   time_ += std::min(elapsed, kLongestTick);
   Ruling ruling;
-  for (size_t lane = 0; lane < watches_.size() && !ruling.failure; ++lane) {
-    const LaneView view = lanes[lane].view();
-    Watch& watch = watches_[lane];
-    if (view.has_moved_since(watch.view)) watch = {view, time_, time_, watch.mismatched_at, false};
-    if (!view.is_active()) continue;
-    ruling.failure = find_mismatch(lane);
-    if (!watch.mismatched_at) ruling.failure = find_departure(lane);
-    if (!watch.mismatched_at && !ruling.failure) rule_on_stall(lane, lanes[lane].awaited(), ruling);
+  if (hearsay_ && is_borne_out(hearsay_->verdict)) ruling.failure = hearsay_->verdict;
+  if (hearsay_ && time_ - hearsay_->since > 4 * kAnswerWithin) hearsay_.reset();
+  for (size_t i = 0; i < lanes_ + transfers.size() && !ruling.failure; ++i) {
+    rule_on(watches_[i], i < lanes_ ? lanes[i] : transfers[i - lanes_], ruling);
   }
   if (!ruling.failure && suspicion_) ruling.failure = rule_on(*suspicion_);
   ruling.ask = choose_whom_to_ask();

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
-#include "control/messages.h"
+#include "control/roll.h"
 #include "control/status.h"
+#include "control/verdicts.h"
 
 namespace bucketline {
 
@@ -23,8 +23,8 @@ struct Patience {
 // Decides, from what this rank sees and hears, whether the job has failed and by whose fault.
 // It has no sockets, threads or clock of its own.
 //
-// It relies on one property of the engine: no rank finishes a call before every rank has started
-// the same call with the same signature.
+// It relies on one property of the engine: no rank finishes a call before every rank that takes
+// part has started the same call with the same signature.
 class Judge {
  public:
   struct Ruling {
@@ -34,31 +34,35 @@ class Judge {
   };
 
   // The first half of the lanes are the host's, the second half a GPU's.
-  Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience);
+  Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience,
+        Labels labels = {});
 
   void hear(int peer, const Report& report);
   // The peer's control connection ended.
-  void lose(int peer);
+  void lose(int peer) { roll_.lose(peer, time_); }
   // Something went wrong with `peer`, or with this rank; the cause may lie elsewhere.
   void suspect(int peer, const std::string& symptom);
+  // Another group's verdict. It becomes this one's if a rank that it blames is dead or silent here.
+  void overhear(const Failure& verdict);
 
-  void shorten_timeout(double seconds) { patience_.timeout = std::min(patience_.timeout, seconds); }
+  double timeout() const { return patience_.timeout; }
+  void set_timeout(double seconds) { patience_.timeout = seconds; }
 
-  Ruling rule(double elapsed, std::span<const LaneStatus> lanes);
+  // `transfers` has a status for each peer. This rank's own is for receives from any source.
+  Ruling rule(double elapsed, std::span<const LaneStatus> lanes,
+              std::span<const LaneStatus> transfers = {});
+
+  // For a caller that tires of a lane before the timeout: the next ruling questions all ranks, and
+  // once they have answered, explain_delay() says who holds the lane up.
+  void inquire() { must_ask_ = true; }
+  bool has_answers() const { return !must_ask_ && roll_.unanswered() == roll_.silent(time_); }
+  Failure explain_delay(size_t lane) const;
 
  private:
-  enum class Presence : uint8_t { kHere, kClosed, kLost };
-  struct Peer {
-    std::vector<LaneView> lanes;
-    Presence presence = Presence::kHere;
-    double left_at = 0;
-    std::optional<double> asked_at;  // while a question is open
-  };
   struct Watch {
-    LaneView view;
-    double moved_here_at = 0;
+    Stall stall;
     double moved_anywhere_at = 0;
-    std::optional<double> mismatched_at;
+    std::optional<double> mismatched_at{};
     bool warned = false;
   };
   struct Suspicion {
@@ -66,32 +70,28 @@ class Judge {
     std::string symptom;
     double since;
   };
-  struct Blame {
-    std::vector<int> ranks;
-    std::string reason;
+  struct Hearsay {
+    Failure verdict;
+    double since;
   };
 
-  template <typename Predicate>
-  std::vector<int> peers_where(Predicate predicate) const;
-  std::vector<int> silent_peers() const;
-  std::string describe_ranks(const std::vector<int>& ranks) const;
-  std::string describe_call(size_t lane) const;
-
-  std::optional<Failure> find_departure(size_t lane) const;
+  Failure failure_of(FailureKind kind, const Blame& blame) const;
   std::optional<Failure> find_mismatch(size_t lane);
-  Blame blame_for_stall(size_t lane) const;
-  void rule_on_stall(size_t lane, int awaited, Ruling& ruling);
+  void rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const;
+  void rule_on(Watch& watch, const LaneStatus& status, Ruling& ruling);
   std::optional<Failure> rule_on(const Suspicion& suspicion) const;
+  bool is_borne_out(const Failure& verdict) const;
   std::vector<int> choose_whom_to_ask();
 
-  int rank_;
-  std::vector<std::string> hostnames_;
+  Roll roll_;
   Patience patience_;
-  std::vector<Peer> peers_;
-  std::vector<Watch> watches_;
+  size_t lanes_;
+  std::vector<Watch> watches_;  // of the lanes, and then of the transfers with each peer
   std::optional<Suspicion> suspicion_;
+  std::optional<Hearsay> hearsay_;
   double time_ = 0;
   double next_question_at_ = 0;
+  bool must_ask_ = false;
 };
 
 }  // namespace bucketline

@@ -41,13 +41,18 @@ Failure parse_failure(std::string_view body, int world_size) {
   return failure;
 }
 
-Report parse_report(uint8_t type, std::string_view body, size_t lanes) {
-  require(type < kFailureType && body.size() == lanes * sizeof(LaneView));
+Report parse_report(uint8_t type, std::string_view body, size_t lanes, int world_size) {
+  const auto take_view = [&] {
+    const auto view = take<LaneView>(body);
+    require(view.call.is_valid());
+    return view;
+  };
+  require(type < kFailureType);
   Report report{static_cast<Report::Reason>(type), {}};
-  while (!body.empty()) {
-    report.lanes.push_back(take<LaneView>(body));
-    require(report.lanes.back().call.is_valid());
-  }
+  while (report.lanes.size() < lanes) report.lanes.push_back(take_view());
+  report.transfers = take_view();
+  report.awaited_peer = take<int32_t>(body);
+  require(body.empty() && report.awaited_peer >= -1 && report.awaited_peer < world_size);
   return report;
 }
 
@@ -58,6 +63,8 @@ std::string serialize(const ControlMessage& message) {
   if (const auto* report = std::get_if<Report>(&message)) {
     put(body, report->reason);
     for (const LaneView& lane : report->lanes) put(body, lane);
+    put(body, report->transfers);
+    put(body, report->awaited_peer);
   } else {
     const auto& failure = std::get<Failure>(message);
     put(body, kFailureType);
@@ -79,8 +86,9 @@ std::optional<ControlMessage> MessageParser::next() {
   if (rest.size() < length) return std::nullopt;
   std::string_view body = rest.substr(0, length);
   const auto type = take<uint8_t>(body);
-  ControlMessage message = type == kFailureType ? ControlMessage(parse_failure(body, world_size_))
-                                                : ControlMessage(parse_report(type, body, lanes_));
+  ControlMessage message = type == kFailureType
+                               ? ControlMessage(parse_failure(body, job_size_))
+                               : ControlMessage(parse_report(type, body, lanes_, world_size_));
   pending_.erase(0, sizeof length + length);
   return message;
 }

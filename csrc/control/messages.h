@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +19,8 @@ struct Report {
   enum class Reason : uint8_t { kQuestion, kAnswer, kGoodbye };
   Reason reason = Reason::kAnswer;
   std::vector<LaneView> lanes;
+  LaneView transfers{};       // with the rank that gets the report
+  int32_t awaited_peer = -1;  // of a send or a receive for which a thread waits
 };
 
 // What travels on a control connection: a length, a type, and one of these.
@@ -28,7 +31,11 @@ std::string serialize(const ControlMessage& message);
 // Cuts a stream into messages, and trusts no length or value in it.
 class MessageParser {
  public:
-  MessageParser(int world_size, size_t lanes) : world_size_(world_size), lanes_(lanes) {}
+  // With labels, a failure may name ranks outside the group.
+  MessageParser(int world_size, size_t lanes, bool has_labels = false)
+      : world_size_(world_size),
+        job_size_(has_labels ? std::numeric_limits<int>::max() : world_size),
+        lanes_(lanes) {}
 
   void feed(std::span<const char> bytes) { pending_.append(bytes.data(), bytes.size()); }
   // The next whole message, if any. Throws Error for a malformed one.
@@ -36,6 +43,7 @@ class MessageParser {
 
  private:
   int world_size_;
+  int job_size_;
   size_t lanes_;
   std::string pending_;
 };

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -13,20 +14,23 @@
 
 namespace bucketline {
 
-Monitor::Monitor(int rank, std::vector<std::string> hostnames, std::vector<Descriptor> connections,
-                 int lanes, Patience patience, std::function<void()> on_failure)
-    : lanes_(2 * static_cast<size_t>(lanes)),
+Monitor::Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
+                 std::vector<Descriptor> connections, int lanes, Patience patience,
+                 std::function<void()> on_failure)
+    : rank_(rank),
+      labels_(std::move(labels)),
+      lanes_(2 * static_cast<size_t>(lanes)),
+      transfers_(connections.size()),
       on_failure_(std::move(on_failure)),
-      judge_(rank, std::move(hostnames), lanes_.size(), patience) {
+      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_) {
   const auto world_size = static_cast<int>(connections.size());
-  for (Descriptor& socket : connections) {
-    connections_.push_back({std::move(socket), {world_size, lanes_.size()}, {}});
-  }
-  thread_ = start_thread("bucketline-ctl", [this, rank] {
+  const MessageParser parser(world_size, lanes_.size(), !labels_.are_the_groups_own());
+  for (Descriptor& socket : connections) connections_.push_back({std::move(socket), parser, {}});
+  thread_ = start_thread("bucketline-ctl", [this] {
     try {
       run();
     } catch (const std::exception& error) {
-      fail({FailureKind::kOther, text("rank ", rank, " failed: ", error.what()), {rank}});
+      blame_self(text("failed: ", error.what()), FailureKind::kOther);
     }
     connections_.clear();
   });
@@ -49,10 +53,49 @@ void Monitor::fail(const Failure& failure) {
   on_failure_();
 }
 
+void Monitor::pronounce(const Failure& failure) {
+  const std::lock_guard lock(mutex_);
+  if (!pronounced_) pronounced_ = failure;
+  doorbell_.ring();
+}
+
+void Monitor::blame_self(const std::string& reason, FailureKind kind) {
+  fail({kind, text("rank ", labels_.of(rank_), " ", reason), {labels_.of(rank_)}});
+}
+
 void Monitor::suspect(int rank, const std::string& symptom) {
   const std::lock_guard lock(mutex_);
-  if (!suspicion_) suspicion_ = {rank, symptom};
+  judge_.suspect(rank, symptom);
   doorbell_.ring();
+}
+
+void Monitor::join(std::shared_ptr<Relay> relay) {
+  relay->join(this, [this](const Failure& verdict) {
+    const std::lock_guard lock(mutex_);
+    judge_.overhear(verdict);
+    doorbell_.ring();
+  });
+  const std::lock_guard lock(mutex_);
+  relay_ = std::move(relay);
+}
+
+Failure Monitor::explain_delay(size_t lane) {
+  std::unique_lock lock(mutex_);
+  judge_.inquire();
+  doorbell_.ring();
+  judge_consulted_.wait_for(lock, std::chrono::duration<double>(kAnswerWithin / 2),
+                            [this] { return judge_.has_answers(); });
+  return judge_.explain_delay(lane);
+}
+
+void Monitor::set_timeout(double seconds) {
+  const std::lock_guard lock(mutex_);
+  judge_.set_timeout(seconds);
+}
+
+void Monitor::shorten_timeout(double seconds) {
+  const std::lock_guard lock(mutex_);
+  judge_.set_timeout(std::min(seconds, judge_.timeout()));
 }
 
 std::optional<std::string> Monitor::take_warning() {
@@ -65,6 +108,7 @@ void Monitor::close() {
   closing_ = true;
   doorbell_.ring();
   thread_.join();
+  if (relay_) relay_->leave(this);
 }
 
 void Monitor::run() {
@@ -77,7 +121,7 @@ void Monitor::run() {
     if (const auto own = failure()) spread(*own);
   }
   for (int peer = 0; peer < std::ssize(connections_); ++peer) {
-    post(peer, report(Report::Reason::kGoodbye));
+    post_report(peer, Report::Reason::kGoodbye);
   }
 }
 
@@ -103,6 +147,7 @@ void Monitor::receive_from(int peer) {
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (count <= 0) {
     connection.socket = {};
+    const std::lock_guard lock(mutex_);
     judge_.lose(peer);
     return;
   }
@@ -110,23 +155,24 @@ void Monitor::receive_from(int peer) {
   try {
     while (const auto message = connection.parser.next()) {
       if (const auto* heard = std::get_if<Report>(&*message)) {
+        if (heard->reason == Report::Reason::kQuestion) post_report(peer, Report::Reason::kAnswer);
+        const std::lock_guard lock(mutex_);
         judge_.hear(peer, *heard);
-        if (heard->reason == Report::Reason::kQuestion) post(peer, report(Report::Reason::kAnswer));
       } else if (!has_failed()) {
         spread(std::get<Failure>(*message));
       }
     }
   } catch (const Error& error) {
     connection.socket = {};
-    spread({FailureKind::kPeer, text("rank ", peer, " sent a ", error.what()), {peer}});
+    const int label = labels_.of(peer);
+    spread({FailureKind::kPeer, text("rank ", label, " sent a ", error.what()), {label}});
   }
 }
 
 void Monitor::consult_judge(double elapsed) {
   std::unique_lock lock(mutex_);
-  if (suspicion_) judge_.suspect(suspicion_->first, suspicion_->second);
-  judge_.shorten_timeout(longest_timeout_);
-  Judge::Ruling ruling = judge_.rule(elapsed, lanes_);
+  Judge::Ruling ruling = judge_.rule(elapsed, lanes_, transfers_);
+  if (pronounced_) ruling.failure = pronounced_;
   if (ruling.warning) {
     warning_ = std::move(ruling.warning);
     warned_at_ = now();
@@ -135,8 +181,9 @@ void Monitor::consult_judge(double elapsed) {
     warning_.reset();
   }
   lock.unlock();
+  judge_consulted_.notify_all();
   if (ruling.failure) return spread(*ruling.failure);
-  for (const int peer : ruling.ask) post(peer, report(Report::Reason::kQuestion));
+  for (const int peer : ruling.ask) post_report(peer, Report::Reason::kQuestion);
 }
 
 void Monitor::Connection::flush() {
@@ -158,14 +205,18 @@ void Monitor::post(int peer, const ControlMessage& message) {
 void Monitor::spread(const Failure& failure) {
   if (!std::exchange(has_spread_, true)) {
     for (int peer = 0; peer < std::ssize(connections_); ++peer) post(peer, failure);
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Relay> relay = relay_;
+    lock.unlock();
+    if (relay) relay->tell_all(failure);
   }
   fail(failure);
 }
 
-Report Monitor::report(Report::Reason reason) const {
-  Report own{reason, {}};
+void Monitor::post_report(int peer, Report::Reason reason) {
+  Report own{reason, {}, transfers_[peer].view(), awaited_peer_.load(std::memory_order_relaxed)};
   for (const LaneStatus& lane : lanes_) own.lanes.push_back(lane.view());
-  return own;
+  post(peer, own);
 }
 
 }  // namespace bucketline

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
-#include <limits>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "control/judge.h"
+#include "control/relay.h"
 #include "control/status.h"
 #include "transport/descriptor.h"
 
@@ -20,20 +22,34 @@ namespace bucketline {
 class Monitor {
  public:
   // `on_failure` is called once, on any thread.
-  Monitor(int rank, std::vector<std::string> hostnames, std::vector<Descriptor> connections,
-          int lanes, Patience patience, std::function<void()> on_failure);
+  Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
+          std::vector<Descriptor> connections, int lanes, Patience patience,
+          std::function<void()> on_failure);
   ~Monitor() { close(); }
 
   LaneStatus& host_lane(size_t lane) { return lanes_[lane]; }
   LaneStatus& device_lane(size_t lane) { return lanes_[lanes_.size() / 2 + lane]; }
+  LaneStatus& transfers_with(int peer) { return transfers_[peer == kAnySource ? rank_ : peer]; }
+  // A thread begins to wait for a transfer with this peer. A negative number ends that.
+  void note_awaited_peer(int peer) { awaited_peer_.store(peer, std::memory_order_relaxed); }
 
   bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   std::optional<Failure> failure() const;
   // Only the first failure counts.
   void fail(const Failure& failure);
-  // `symptom` continues a sentence that starts with the rank.
+  // Like fail(), but the other ranks are told first, so it takes a moment.
+  void pronounce(const Failure& failure);
+  // `reason` and `symptom` continue a sentence that starts with the rank.
+  void blame_self(const std::string& reason, FailureKind kind = FailureKind::kPeer);
   void suspect(int rank, const std::string& symptom);
-  void shorten_timeout(double seconds) { longest_timeout_ = seconds; }
+  // Shares verdicts with the relay's other groups from now on. At most once.
+  void join(std::shared_ptr<Relay> relay);
+
+  // Asks the ranks who holds up a host lane, and waits a moment for their answers. Nothing fails.
+  Failure explain_delay(size_t lane);
+
+  void set_timeout(double seconds);
+  void shorten_timeout(double seconds);
   // A warning that nobody takes within a moment goes to the standard error stream.
   std::optional<std::string> take_warning();
 
@@ -55,24 +71,29 @@ class Monitor {
   void consult_judge(double elapsed);
   void post(int peer, const ControlMessage& message);
   void spread(const Failure& failure);
-  Report report(Report::Reason reason) const;
+  void post_report(int peer, Report::Reason reason);
 
+  int rank_;
+  Labels labels_;
   std::vector<LaneStatus> lanes_;
+  std::vector<LaneStatus> transfers_;
   std::function<void()> on_failure_;
   Doorbell doorbell_;
 
   // The thread's own.
   std::vector<Connection> connections_;
-  Judge judge_;
   bool has_spread_ = false;
 
   mutable std::mutex mutex_;
+  std::condition_variable judge_consulted_;
+  Judge judge_;
+  std::shared_ptr<Relay> relay_;
   std::optional<Failure> failure_;
-  std::optional<std::pair<int, std::string>> suspicion_;
+  std::optional<Failure> pronounced_;
   std::optional<std::string> warning_;
   double warned_at_ = 0;
 
-  std::atomic<double> longest_timeout_{std::numeric_limits<double>::infinity()};
+  std::atomic<int> awaited_peer_{-1};
   std::atomic<bool> failed_{false};
   std::atomic<bool> closing_{false};
   std::thread thread_;

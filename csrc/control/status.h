@@ -9,7 +9,7 @@
 
 namespace bucketline {
 
-// Where a lane stands.
+// Where a lane stands, or the transfers with one peer, whose call is the oldest pending one.
 struct LaneView {
   uint64_t phase = 0;     // twice the calls that it has finished, plus one while it is in another
   uint64_t progress = 0;  // changes whenever data moves

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "call/personalized.h"
 #include "host/tuning.h"
 #include "schedule/halves.h"
 
@@ -9,7 +10,7 @@ namespace bucketline {
 namespace {
 
 Topology topology_of(const Roster& roster, bool crowded) {
-  Topology topology{roster.rank, {}, !roster.shares_memory, crowded};
+  Topology topology{roster.rank, {}, !roster.shares_memory, crowded, roster.labels};
   for (const Member& member : roster.members) {
     topology.hosts.push_back(member.host);
     topology.over_tcp |= member.host != 0;
@@ -32,8 +33,8 @@ Communicator::Communicator(Endpoint& endpoint, const Roster& roster, bool crowde
       topology_(topology_of(roster, crowded)),
       link_(host_link(topology_, roster.lanes, roster.shares_memory)),
       mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
-      monitor_(roster.rank, hostnames_of(roster), std::move(mesh_.control), roster.lanes, patience,
-               [doorbell = mesh_.doorbell] { doorbell->ring(); }),
+      monitor_(roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control),
+               roster.lanes, patience, [doorbell = mesh_.doorbell] { doorbell->ring(); }),
       engine_(topology_, link_, mesh_, monitor_) {}
 
 void Communicator::prepare(Operation& operation) const {
@@ -41,6 +42,9 @@ void Communicator::prepare(Operation& operation) const {
     throw ValueError("algorithm 'nccl' needs CUDA tensors");
   }
   operation.call.check(topology_.rank, topology_.size(), lanes_);
+  if (is_personalized(operation.call.request.collective)) {
+    settle_sizes(operation.call, topology_.rank, topology_.size());
+  }
   // It throws for an algorithm without halves, which must happen before anything is queued.
   if (operation.call.request.half != Half::kBoth) halving_form(operation.call.request, {});
   operation.signature = operation.call.signature();
@@ -59,6 +63,22 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
 void Communicator::wait(const Operation& operation, StreamHandle /*stream*/,
                         const WaitCheck& check) {
   engine_.wait(operation, check);
+}
+
+void Communicator::wait_for(double seconds, const Operation& operation, const WaitCheck& check) {
+  if (engine_.wait_until(now() + seconds, operation, check)) return;
+  const Request& request = operation.call.request;
+  Failure delay{FailureKind::kTimeout, "no rank has made the matching call", {}};
+  if (!is_transfer(request.collective)) {
+    delay = monitor_.explain_delay(request.lane);
+    if (is_completed(operation)) return;
+  } else if (request.root != kAnySource) {
+    delay.ranks = {topology_.labels.of(request.root)};
+    delay.message = text(list_ranks(delay.ranks), " has not done its part");
+  }
+  delay.message =
+      text(operation.signature.describe(), " did not end within ", seconds, " s: ", delay.message);
+  throw Error(delay);
 }
 
 bool Communicator::is_completed(const Operation& operation) {
@@ -83,7 +103,7 @@ void Communicator::close(bool abort, const WaitCheck& check) {
 }
 
 void Communicator::abort(const std::string& reason) {
-  monitor_.fail({FailureKind::kPeer, text("rank ", topology_.rank, " ", reason), {topology_.rank}});
+  monitor_.blame_self(reason);
 }
 
 Algorithm Communicator::choose_all_reduce(size_t bytes) const {

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "base/topology.h"
 #include "call/path.h"
@@ -14,7 +15,8 @@
 
 namespace bucketline {
 
-// Collectives on host memory. All ranks must put the same calls on a lane in the same order.
+// Collectives and transfers on host memory. All ranks must put the same collectives on a lane in
+// the same order.
 class Communicator final : public Path, public Supervisor {
  public:
   // Connects to all ranks. `crowded` says that some machine has more ranks than cores.
@@ -33,6 +35,17 @@ class Communicator final : public Path, public Supervisor {
   // Fails the communicator on all ranks. `reason` continues a sentence that starts with this rank.
   void abort(const std::string& reason);
 
+  // Like wait(), but after `seconds` it throws a timeout that names the ranks which hold the call
+  // up. The call goes on, and the communicator has not failed.
+  void wait_for(double seconds, const Operation& operation, const WaitCheck& check);
+  bool watch(const Operation& operation, uint64_t ticket) {
+    return engine_.watch(operation, ticket);
+  }
+  std::shared_ptr<Endings> endings() const { return engine_.endings(); }
+
+  void fail(const Failure& failure) { monitor_.fail(failure); }
+  void join(std::shared_ptr<Relay> relay) { monitor_.join(std::move(relay)); }
+  void set_timeout(double seconds) { monitor_.set_timeout(seconds); }
   void shorten_timeout(double seconds) { monitor_.shorten_timeout(seconds); }
   std::optional<std::string> take_warning() { return monitor_.take_warning(); }
   const Topology& topology() const { return topology_; }

@@ -1,22 +1,61 @@
 #include "host/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/thread.h"
 #include "kernels/float_mode.h"
 
 namespace bucketline {
+namespace {
+
+// Lets the other ranks see past this one, while a thread waits for a transfer.
+class AwaitedPeer {
+ public:
+  AwaitedPeer(Monitor& monitor, const Operation* awaited)
+      : monitor_(awaited != nullptr && is_transfer(awaited->signature.collective) ? &monitor
+                                                                                  : nullptr) {
+    if (monitor_ != nullptr) monitor_->note_awaited_peer(awaited->call.request.root);
+  }
+  AwaitedPeer(const AwaitedPeer&) = delete;
+  AwaitedPeer& operator=(const AwaitedPeer&) = delete;
+  ~AwaitedPeer() {
+    if (monitor_ != nullptr) monitor_->note_awaited_peer(-1);
+  }
+
+ private:
+  Monitor* monitor_;
+};
+
+}  // namespace
 
 Engine::Engine(const Topology& topology, const Link& link, Mesh& mesh, Monitor& monitor)
-    : rank_(topology.rank),
-      monitor_(monitor),
+    : monitor_(monitor),
       doorbell_(mesh.doorbell),
       awaited_spin_(spin_while_awaited(topology)),
       background_spin_(spin_in_background(topology)) {
+  transfers_.emplace(topology, std::move(mesh.channels.back()), link.largest_block, monitor);
+  mesh.channels.pop_back();
   for (auto& channels : mesh.channels) {
     LaneStatus& status = monitor.host_lane(lanes_.size());
     lanes_.push_back(std::make_unique<Lane>(topology, link, std::move(channels), status));
   }
+}
+
+template <typename Drive>
+void Engine::take_turn(Lock& lock, Drive drive) {
+  driven_ = true;
+  lock.unlock();
+  try {
+    const StandardFloatMode float_mode;
+    drive();
+  } catch (const std::exception& error) {
+    monitor_.blame_self(text("failed: ", error.what()));
+  }
+  lock.lock();
+  driven_ = false;
+  if (waiters_ != 0 || closed_) turn_or_result_.notify_all();
+  if (pending_ != 0) work_.notify_one();
 }
 
 void Engine::enqueue(Operation& operation) {
@@ -26,7 +65,7 @@ void Engine::enqueue(Operation& operation) {
     if (asleep_) doorbell_->ring();
   } else {
     collect_inbox();
-    lanes_[operation.call.request.lane]->push(operation);
+    push(operation);
   }
   pending_.store(pending_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
@@ -35,7 +74,7 @@ void Engine::enqueue(Operation& operation) {
 void Engine::throw_failure(Lock& lock) {
   const std::optional<Failure> failure = monitor_.failure();
   if (!failure) throw Error("the communicator is closed");
-  await(lock, nullptr, {});
+  await_all(lock);
   throw Error(*failure);
 }
 
@@ -48,6 +87,10 @@ void Engine::submit(std::shared_ptr<Operation> operation) {
   Operation& submitted = *operation;
   submitted.hold = std::move(operation);
   enqueue(submitted);
+  // A small transfer whose match is waiting ends here, without a thread having to wake.
+  if (is_transfer(submitted.signature.collective) && !driven_) {
+    return take_turn(lock, [this] { pass(); });
+  }
   const bool needs_driver = !driven_;
   lock.unlock();
   if (needs_driver) work_.notify_one();
@@ -57,62 +100,74 @@ void Engine::run(Operation& operation, const WaitCheck& check) {
   Lock lock(mutex_);
   if (closed_ || monitor_.has_failed()) throw_failure(lock);
   enqueue(operation);
-  await(lock, &operation, check);
+  await(lock, {&operation}, check);
   if (operation.state == Operation::State::kFailed) throw_failure(lock);
 }
 
 void Engine::wait(const Operation& operation, const WaitCheck& check) {
+  wait_until(kNever, operation, check);
+}
+
+bool Engine::wait_until(double deadline, const Operation& operation, const WaitCheck& check) {
   Lock lock(mutex_);
-  await(lock, &operation, check);
+  await(lock, {&operation, deadline}, check);
   if (operation.state == Operation::State::kFailed) throw_failure(lock);
+  return !operation.is_pending();
+}
+
+bool Engine::watch(const Operation& operation, uint64_t ticket) {
+  const Lock lock(mutex_);
+  if (operation.is_pending()) tickets_.emplace(&operation, ticket);
+  return operation.is_pending();
 }
 
 void Engine::drain(const WaitCheck& check) {
   Lock lock(mutex_);
   closed_ = true;
-  await(lock, nullptr, check);
+  await(lock, {}, check);
 }
 
 void Engine::stop() {
   Lock lock(mutex_);
   closed_ = true;
-  if (pending_ != 0) {
-    monitor_.fail({FailureKind::kPeer,
-                   text("rank ", rank_, " closed its communicator in the middle of a collective"),
-                   {rank_}});
-  }
-  await(lock, nullptr, {});
+  if (pending_ != 0) monitor_.blame_self("closed its communicator in the middle of a call");
+  await_all(lock);
   turn_or_result_.wait(lock, [this] { return !driven_; });
   stopping_ = true;
   lanes_.clear();
+  transfers_.reset();
+  endings_->close();
   lock.unlock();
   work_.notify_one();
   if (background_.joinable()) background_.join();
 }
 
-bool Engine::has_ended(const Operation* awaited) const {
-  return awaited != nullptr ? !awaited->is_pending() : pending_ == 0;
+bool Engine::has_ended(const Goal& goal) const {
+  return goal.operation != nullptr ? !goal.operation->is_pending() : pending_ == 0;
 }
 
-void Engine::await(Lock& lock, const Operation* awaited, const WaitCheck& check) {
+void Engine::await(Lock& lock, const Goal& goal, const WaitCheck& check) {
+  const AwaitedPeer published(monitor_, goal.operation);
   double checked_at = 0;
-  while (!has_ended(awaited)) {
+  while (!has_ended(goal)) {
     if (driven_) {
       ++waiters_;
-      turn_or_result_.wait_for(lock, std::chrono::duration<double>(kCheckInterval));
+      const double seconds = std::min(kCheckInterval, goal.deadline - now());
+      turn_or_result_.wait_for(lock, std::chrono::duration<double>(seconds));
       --waiters_;
     } else {
-      take_turn(lock, awaited, false);
+      take_turn(lock, [&] { drive(goal); });
     }
-    if (!check || has_ended(awaited) || now() - checked_at < kCheckInterval / 2) continue;
+    if (has_ended(goal) || now() >= goal.deadline) return;
+    if (!check || now() - checked_at < kCheckInterval / 2) continue;
     // Not as the driver, and without the lock: a signal handler may use the communicator.
     lock.unlock();
     try {
       check();
     } catch (...) {
-      monitor_.fail({FailureKind::kPeer, text("rank ", rank_, " was interrupted"), {rank_}});
+      monitor_.blame_self("was interrupted");
       lock.lock();
-      await(lock, nullptr, {});
+      await_all(lock);
       throw;
     }
     checked_at = now();
@@ -120,18 +175,8 @@ void Engine::await(Lock& lock, const Operation* awaited, const WaitCheck& check)
   }
 }
 
-void Engine::take_turn(Lock& lock, const Operation* awaited, bool in_background) {
-  driven_ = true;
-  lock.unlock();
-  try {
-    drive(awaited, in_background);
-  } catch (const std::exception& error) {
-    monitor_.fail({FailureKind::kPeer, text("rank ", rank_, " failed: ", error.what()), {rank_}});
-  }
-  lock.lock();
-  driven_ = false;
-  if (waiters_ != 0 || closed_) turn_or_result_.notify_all();
-  if (pending_ != 0) work_.notify_one();
+void Engine::await_all(Lock& lock) {
+  await(lock, {}, {});
 }
 
 void Engine::serve_in_background() {
@@ -139,27 +184,26 @@ void Engine::serve_in_background() {
   while (true) {
     work_.wait(lock, [this] { return stopping_ || (pending_ != 0 && !driven_); });
     if (stopping_) return;
-    take_turn(lock, nullptr, true);
+    take_turn(lock, [this] { drive({.in_background = true}); });
   }
 }
 
-// Returns once the awaited operation has ended, or for a waiter when its check is due.
-void Engine::drive(const Operation* awaited, bool in_background) {
-  const StandardFloatMode float_mode;
+// Returns once the goal is reached, or for a waiter when its check or its deadline is due.
+void Engine::drive(const Goal& goal) {
   double began_at = 0;
   idler_.note_movement();
-  for (bool is_first = true; !has_ended(awaited); is_first = false) {
+  for (bool is_first = true; !has_ended(goal); is_first = false) {
     const bool moved = pass();
-    const bool is_awaited = !in_background || waiters_.load(std::memory_order_relaxed) != 0;
+    const bool is_awaited = !goal.in_background || waiters_.load(std::memory_order_relaxed) != 0;
     const Spin& spin = is_awaited ? awaited_spin_ : background_spin_;
     if (moved) idler_.note_movement();
     // A small collective is over before the clock is read at all.
-    if (moved ? is_first || has_ended(awaited) : idler_.pause(spin)) continue;
+    if (moved ? is_first || has_ended(goal) : idler_.pause(spin)) continue;
 
     const double time = now();
     if (began_at == 0) began_at = time;
-    if (!in_background && time - began_at >= kCheckInterval) return;
-    if (!moved && !idler_.linger(spin, time)) sleep();
+    if (!goal.in_background && time >= std::min(began_at + kCheckInterval, goal.deadline)) return;
+    if (!moved && !idler_.linger(spin, time)) sleep(std::min(kCheckInterval, goal.deadline - time));
   }
 }
 
@@ -169,42 +213,67 @@ bool Engine::pass() {
     const Lock lock(mutex_);
     collect_inbox();
   }
-  bool moved = false;
-  for (const auto& lane : lanes_) {
-    while (monitor_.has_failed() && !lane->is_idle()) {
-      retire(lane->pop(), Operation::State::kFailed);
-      moved = true;
-    }
-    if (lane->is_idle()) continue;
-    try {
-      const Progress progress = lane->advance();
-      if (progress == Progress::kFinished) retire(lane->pop(), Operation::State::kDone);
-      moved |= progress != Progress::kNone;
-    } catch (const ChannelFault& fault) {
-      monitor_.suspect(fault.peer, fault.what());
-    }
-  }
+  bool moved = !transfers_->is_idle() && advance_transfers();
+  for (const auto& lane : lanes_) moved |= !lane->is_idle() && advance(*lane);
   return moved;
 }
 
-void Engine::sleep() {
+bool Engine::advance(Lane& lane) {
+  if (monitor_.has_failed()) {
+    while (!lane.is_idle()) retire(lane.pop(), Operation::State::kFailed);
+    return true;
+  }
+  try {
+    const Progress progress = lane.advance();
+    if (progress == Progress::kFinished) retire(lane.pop(), Operation::State::kDone);
+    return progress != Progress::kNone;
+  } catch (const ChannelFault& fault) {
+    monitor_.suspect(fault.peer, fault.what());
+  } catch (const Error& error) {
+    if (error.failure().kind != FailureKind::kMismatch) throw;
+    monitor_.pronounce(error.failure());
+  }
+  return false;
+}
+
+bool Engine::advance_transfers() {
+  const bool has_failed = monitor_.has_failed();
+  if (has_failed) transfers_->abandon(ended_);
+  const bool moved = has_failed || transfers_->advance(ended_);
+  for (Operation* operation : ended_) {
+    retire(*operation, has_failed ? Operation::State::kFailed : Operation::State::kDone);
+  }
+  ended_.clear();
+  return moved;
+}
+
+void Engine::sleep(double seconds) {
   watched_.assign(1, {doorbell_->get(), POLLIN, 0});
   for (const auto& lane : lanes_) lane->arm(watched_);
+  transfers_->arm(watched_);
   asleep_ = true;
   // Whatever came before the peers could see that this rank sleeps rings no bell.
   if (pass()) {
     idler_.note_movement();
   } else {
-    poll(watched_.data(), watched_.size(), static_cast<int>(kCheckInterval * 1000));
+    const timespec span{0, static_cast<long>(seconds * 1e9)};
+    ppoll(watched_.data(), watched_.size(), &span, nullptr);
     if (watched_.front().revents != 0) doorbell_->silence();
   }
   asleep_ = false;
   for (const auto& lane : lanes_) lane->disarm();
+  transfers_->disarm();
+}
+
+void Engine::push(Operation& operation) {
+  const Request& request = operation.call.request;
+  if (is_transfer(request.collective)) return transfers_->push(operation);
+  lanes_[request.lane]->push(operation);
 }
 
 void Engine::collect_inbox() {
   if (inbox_.empty()) return;
-  for (Operation* operation : inbox_) lanes_[operation->call.request.lane]->push(*operation);
+  for (Operation* operation : inbox_) push(*operation);
   inbox_.clear();
   has_mail_ = false;
 }
@@ -212,7 +281,11 @@ void Engine::collect_inbox() {
 void Engine::retire(Operation& operation, Operation::State state) {
   const std::shared_ptr<Operation> hold = std::move(operation.hold);
   Lock lock(mutex_);
+  const auto [first_ticket, last_ticket] = tickets_.equal_range(&operation);
   operation.state.store(state, std::memory_order_release);
+  for (auto each = first_ticket; each != last_ticket; each = tickets_.erase(each)) {
+    endings_->add(each->second);
+  }
   pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
   const bool is_awaited = waiters_ != 0;
   lock.unlock();

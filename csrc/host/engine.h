@@ -2,22 +2,28 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <limits>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "base/clock.h"
 #include "control/monitor.h"
+#include "host/endings.h"
 #include "host/idler.h"
 #include "host/lane.h"
+#include "host/transfers/transfers.h"
 #include "host/tuning.h"
 #include "transport/setup/mesh.h"
 
 namespace bucketline {
 
-// Moves all lanes on. One thread at a time is the driver: whoever waits for an operation, or else
-// a background thread, which starts with the first asynchronous call. Every method is thread-safe.
+// Moves all lanes and transfers on. One thread at a time is the driver: whoever waits for an
+// operation, or else a background thread, which starts with the first asynchronous call. Every
+// method is thread-safe.
 class Engine {
  public:
   Engine(const Topology& topology, const Link& link, Mesh& mesh, Monitor& monitor);
@@ -29,6 +35,12 @@ class Engine {
   // communicator fails on all ranks, and the exception passes on.
   void run(Operation& operation, const WaitCheck& check);
   void wait(const Operation& operation, const WaitCheck& check);
+  // Gives up at `deadline`, on the clock of now(), and then returns false. The operation goes on.
+  bool wait_until(double deadline, const Operation& operation, const WaitCheck& check);
+
+  // Has the ticket added to endings() when the operation ends. False if it has ended already.
+  bool watch(const Operation& operation, uint64_t ticket);
+  const std::shared_ptr<Endings>& endings() const { return endings_; }
 
   bool is_busy() const { return pending_ != 0; }
 
@@ -39,28 +51,40 @@ class Engine {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+  static constexpr double kNever = std::numeric_limits<double>::infinity();
+  // What a thread drives the engine for.
+  struct Goal {
+    const Operation* operation = nullptr;  // or else all of them
+    double deadline = kNever;
+    bool in_background = false;
+  };
 
   void enqueue(Operation& operation);
   void throw_failure(Lock& lock);
-  // Waits for one operation, or for all if `awaited` is null.
-  void await(Lock& lock, const Operation* awaited, const WaitCheck& check);
-  bool has_ended(const Operation* awaited) const;
-  void take_turn(Lock& lock, const Operation* awaited, bool in_background);
+  void await(Lock& lock, const Goal& goal, const WaitCheck& check);
+  void await_all(Lock& lock);
+  bool has_ended(const Goal& goal) const;
+  template <typename Drive>
+  void take_turn(Lock& lock, Drive drive);
   void serve_in_background();
 
   // The driver's own.
-  void drive(const Operation* awaited, bool in_background);
+  void drive(const Goal& goal);
   bool pass();
-  void sleep();
+  bool advance(Lane& lane);
+  bool advance_transfers();
+  void sleep(double seconds);
+  void push(Operation& operation);
   void collect_inbox();
   void retire(Operation& operation, Operation::State state);
 
-  int rank_;
   Monitor& monitor_;
   std::shared_ptr<Doorbell> doorbell_;
   Spin awaited_spin_;
   Spin background_spin_;
   std::vector<std::unique_ptr<Lane>> lanes_;
+  std::optional<Transfers> transfers_;
+  std::vector<Operation*> ended_;
   std::vector<pollfd> watched_;
   Idler idler_;
 
@@ -68,6 +92,8 @@ class Engine {
   std::condition_variable turn_or_result_;
   std::condition_variable work_;
   std::vector<Operation*> inbox_;
+  std::multimap<const Operation*, uint64_t> tickets_;
+  std::shared_ptr<Endings> endings_ = std::make_shared<Endings>();
   bool driven_ = false;
   bool closed_ = false;
   bool stopping_ = false;

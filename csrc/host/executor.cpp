@@ -39,9 +39,9 @@ Progress Executor::advance() {
 
 bool Executor::try_block(const Action& action, size_t index) {
   const Cut& cut = payload_->cut();
-  const size_t offset = index * cut.block;
-  const Block block{action, index, cut.shares.start(action.chunk, offset),
-                    cut.shares.length(action.chunk, offset, cut.block)};
+  const Block block = cut.block_of(action, index);
+  // The ranks have agreed on such sizes beforehand, and each has another longest share.
+  if (block.length == 0 && cut.is_uneven()) return true;
   const size_t bytes = block.length * cut.unit_bytes(action.stage);
 
   const size_t operands = action.sources.size();

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "host/tuning.h"
 #include "schedule/halves.h"
+#include "schedule/personalized.h"
 
 namespace bucketline {
 
@@ -14,8 +15,9 @@ Lane::Lane(const Topology& topology, const Link& link,
       shape_(Shape::of(topology)),
       link_(link),
       channels_(std::move(channels)),
-      status_(status) {
-  agreement_.request.collective = Collective::kBarrier;
+      status_(status),
+      size_agreement_(topology) {
+  barrier_.request.collective = Collective::kBarrier;
 }
 
 Operation& Lane::pop() {
@@ -24,16 +26,19 @@ Operation& Lane::pop() {
   return operation;
 }
 
+Choice Lane::choose_for(const Request& request, size_t bytes) const {
+  const auto only = [this](const Form& form) { return Choice{&form, link_.largest_block}; };
+  if (is_personalized(request.collective)) return only(personalized_form());
+  if (request.half != Half::kBoth) return only(halving_form(request, shape_));
+  if (request.compression != Compression::kNone) {
+    return only(compressing_form(request.algorithm, shape_));
+  }
+  return choose(request.collective, request.algorithm, bytes, shape_, link_);
+}
+
 const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decision& last) {
   if (last.program != nullptr && last.request == request && last.bytes == bytes) return last;
-  Choice choice = choose(request.collective, request.algorithm, bytes, shape_, link_);
-  if (request.compression != Compression::kNone) {
-    choice = {.form = &compressing_form(request.algorithm, shape_),
-              .block_bytes = link_.largest_block};
-  }
-  if (request.half != Half::kBoth) {
-    choice = {.form = &halving_form(request, shape_), .block_bytes = link_.largest_block};
-  }
+  const Choice choice = choose_for(request, bytes);
   const std::tuple key{choice.form, request.collective, request.root, request.half};
   auto known = programs_.find(key);
   if (known == programs_.end()) {
@@ -61,22 +66,28 @@ void Lane::start(const Call& call, Decision& last) {
 
 Progress Lane::advance_phases() {
   Operation& operation = *queue_.front();
+  const Call& call = operation.call;
+  const bool has_own_sizes = call.request.collective == Collective::kAllToAll;
   if (phase_ == Phase::kNotStarted) {
     if (operation.hold) operation.started_at = now();
     tag_ = operation.signature.tag(status_.finished());
     status_.start(operation.signature);
-    // In the other collectives every rank hears from all, so a mismatch stops them all. Here a
-    // barrier with the call's tag goes first, or some ranks would succeed.
-    const bool agrees_first = is_rooted(operation.call.request.collective);
-    phase_ = agrees_first ? Phase::kAgreeing : Phase::kRunning;
-    start(agrees_first ? agreement_ : operation.call,
-          agrees_first ? agreement_decision_ : last_decision_);
+    // In the other collectives every rank hears from all, so a mismatch stops them all. Here an
+    // exchange with the call's tag goes first, or some ranks would succeed.
+    if (has_own_sizes || is_rooted(call.request.collective)) {
+      phase_ = Phase::kAgreeing;
+      start(has_own_sizes ? size_agreement_.begin(call) : barrier_, agreement_decision_);
+    } else {
+      phase_ = Phase::kRunning;
+      start(call, last_decision_);
+    }
   }
   const Progress progress = executor_.advance();
   if (progress != Progress::kFinished) return progress;
   if (phase_ == Phase::kAgreeing) {
-    phase_ = Phase::kRunning;
-    start(operation.call, last_decision_);
+    const bool is_agreed = !has_own_sizes || size_agreement_.conclude(call);
+    phase_ = is_agreed ? Phase::kRunning : Phase::kHalted;
+    start(call, last_decision_);
     return Progress::kMoved;
   }
   if (operation.hold) operation.finished_at = now();
@@ -91,7 +102,7 @@ Progress Lane::advance() {
     const Progress progress = advance_phases();
     if (progress == Progress::kMoved) status_.moved();
     return progress;
-  } catch (const ChannelFault&) {
+  } catch (const std::runtime_error&) {
     phase_ = Phase::kHalted;
     throw;
   }

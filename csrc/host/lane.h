@@ -12,6 +12,7 @@
 #include "host/compressed_payload.h"
 #include "host/executor.h"
 #include "host/plain_payload.h"
+#include "host/size_agreement.h"
 #include "schedule/model.h"
 
 namespace bucketline {
@@ -26,8 +27,8 @@ class Lane {
   bool is_idle() const { return queue_.empty(); }
   Operation& pop();
 
-  // Works on the oldest operation. After a ChannelFault the lane stands still, so that the control
-  // path can see where.
+  // Works on the oldest operation. After a ChannelFault, or an Error for a mismatch, the lane
+  // stands still, so that the control path can see where.
   Progress advance();
 
   void arm(std::vector<pollfd>& descriptors);
@@ -43,6 +44,7 @@ class Lane {
     size_t block_bytes = 0;
   };
 
+  Choice choose_for(const Request& request, size_t bytes) const;
   const Decision& decide(const Request& request, size_t bytes, Decision& last);
   void start(const Call& call, Decision& last);
   Progress advance_phases();
@@ -61,7 +63,8 @@ class Lane {
   std::map<std::tuple<const Form*, Collective, int, Half>, Program> programs_;
   Decision last_decision_;
   Decision agreement_decision_;
-  Call agreement_;
+  Call barrier_;
+  SizeAgreement size_agreement_;
   PlainPayload plain_;
   CompressedPayload compressed_;
 };

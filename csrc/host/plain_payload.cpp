@@ -9,12 +9,28 @@ void PlainPayload::start(const Call& call, const Program& program, size_t block_
   call_ = &call;
   reducer_ = kernels().reducer(call.dtype, call.request.op);
   cut_ = {cut_into_shares(call.request.collective, call.bytes(), program.chunks), block_bytes};
+  if (is_personalized(call.request.collective)) cut_unevenly(call);
   partial_blocks_ = program.ordering.partial_tiles() * kChunkBlocks;
   if (const size_t bytes = program.partials * partial_blocks_ * block_bytes;
       bytes > partial_.bytes()) {
     partial_memory_ = std::make_unique<Mapping>(bytes);
     partial_ = SpanList(partial_memory_->data(), bytes);
   }
+}
+
+void PlainPayload::cut_unevenly(const Call& call) {
+  size_t longest = 0;
+  const auto add_up = [&](const std::vector<size_t>& sizes, std::vector<size_t>& bounds) {
+    bounds.assign(1, 0);
+    for (const size_t elements : sizes) {
+      bounds.push_back(bounds.back() + elements * size_of(call.dtype));
+      longest = std::max(longest, elements * size_of(call.dtype));
+    }
+    return std::span<const size_t>(bounds);
+  };
+  cut_.input_bounds = add_up(call.input_sizes, input_bounds_);
+  cut_.output_bounds = add_up(call.output_sizes, output_bounds_);
+  cut_.shares = {longest, longest};
 }
 
 PlainPayload::Region PlainPayload::region_of(Buffer buffer, const Block& block) const {
@@ -24,6 +40,10 @@ PlainPayload::Region PlainPayload::region_of(Buffer buffer, const Block& block) 
     return {&partial_, place * cut_.block};
   }
   const SpanList& list = buffer == Buffer::kInput ? call_->input() : call_->output;
+  if (cut_.is_uneven()) {
+    const auto bounds = buffer == Buffer::kInput ? cut_.input_bounds : cut_.output_bounds;
+    return {&list, bounds[block.action.chunk] + block.index * cut_.block};
+  }
   const bool holds_one_share = list.bytes() < cut_.shares.total;
   return {&list, holds_one_share ? block.index * cut_.block : block.offset};
 }

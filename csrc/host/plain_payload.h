@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "call/call.h"
 #include "host/payload.h"
@@ -30,6 +31,7 @@ class PlainPayload final : public Payload {
     }
   };
 
+  void cut_unevenly(const Call& call);
   Region region_of(Buffer buffer, const Block& block) const;
   void combine(const Action& action, std::span<const std::byte*> inputs, std::byte* stored,
                std::byte* sent, size_t bytes) const;
@@ -39,6 +41,8 @@ class PlainPayload final : public Payload {
   Reducer reducer_ = nullptr;
   std::unique_ptr<Mapping> partial_memory_;
   SpanList partial_;
+  std::vector<size_t> input_bounds_;
+  std::vector<size_t> output_bounds_;
   size_t partial_blocks_ = 0;  // for each chunk
   // Strided tensors pass through here a piece at a time.
   alignas(64) std::array<std::byte, 8192> bounce_{};

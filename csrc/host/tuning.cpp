@@ -1,6 +1,7 @@
 #include "host/tuning.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "host/payload.h"
 #include "transport/channel.h"
@@ -65,6 +66,12 @@ size_t block_that_stays_cached(const Choice& choice, Collective collective,
   const size_t slots = ranks * (ranks - 1) * Channel::kSlots;
   while (block > kSmallestCachedBlock && block * slots > kCacheBudget) block /= 2;
   return block;
+}
+
+size_t transfer_block(size_t bytes, size_t slot_bytes, bool in_shared_memory) {
+  if (!in_shared_memory) return slot_bytes;
+  // With several blocks, the receiver copies one out while the sender copies the next one in.
+  return std::min(slot_bytes, std::max(kSmallestCachedBlock, std::bit_ceil(bytes / 4)));
 }
 
 Spin spin_while_awaited(const Topology& topology) {

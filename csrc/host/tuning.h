@@ -16,6 +16,9 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory = true);
 size_t block_that_stays_cached(const Choice& choice, Collective collective,
                                const Topology& topology);
 
+// The blocks in which a send of this many bytes travels.
+size_t transfer_block(size_t bytes, size_t slot_bytes, bool in_shared_memory);
+
 // How long a thread that has nothing to do keeps looking before it sleeps, in seconds.
 struct Spin {
   double busy = 0;      // without giving up the core

@@ -14,6 +14,9 @@ Values combine(Values left, Values right) {
   if constexpr (kOp == ReduceOp::kMin) return ((right < left) | (right != right)) ? right : left;
   if constexpr (kOp == ReduceOp::kMax) return ((right > left) | (right != right)) ? right : left;
   // NOLINTEND(misc-redundant-expression)
+  if constexpr (kOp == ReduceOp::kAnd) return left & right;
+  if constexpr (kOp == ReduceOp::kOr) return left | right;
+  if constexpr (kOp == ReduceOp::kXor) return left ^ right;
   return kOp == ReduceOp::kProd ? left * right : left + right;
 }
 
@@ -93,8 +96,20 @@ Reducer float_reducer(ReduceOp op) {
   return reducer_without_avg<Format, Format>(op);
 }
 
+// Bits do not care which element they belong to, so bytes serve every width.
+inline Reducer bitwise_reducer(ReduceOp op) {
+  if (op == ReduceOp::kAnd) return reduce<Plain<uint8_t>, ReduceOp::kAnd>;
+  return op == ReduceOp::kOr ? reduce<Plain<uint8_t>, ReduceOp::kOr>
+                             : reduce<Plain<uint8_t>, ReduceOp::kXor>;
+}
+
 inline Reducer find_reducer(DType dtype, ReduceOp op) {
+  // Not is_bitwise() and its like: the linker might keep a copy with this file's instructions.
+  if (op >= ReduceOp::kAnd) return dtype >= DType::kInt8 ? bitwise_reducer(op) : nullptr;
   switch (dtype) {
+    case DType::kBool:
+      if (op == ReduceOp::kSum || op == ReduceOp::kMax) return bitwise_reducer(ReduceOp::kOr);
+      return op == ReduceOp::kAvg ? nullptr : bitwise_reducer(ReduceOp::kAnd);
     case DType::kFloat16:
       return float_reducer<Float16>(op);
     case DType::kBFloat16:

@@ -89,7 +89,9 @@ class SymbolicRun {
     std::set<int> of_all_chunks;
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       std::vector<int> wanted(reduces(collective_) ? size_ : 1);
-      const int origin = collective_ == Collective::kBroadcast ? root_ : chunk;
+      const bool is_the_roots =
+          collective_ == Collective::kBroadcast || collective_ == Collective::kScatter;
+      const int origin = is_the_roots ? root_ : chunk;
       std::iota(wanted.begin(), wanted.end(), reduces(collective_) ? 0 : origin);
       std::set<int> results;
       for (int rank = 0; rank < size_; ++rank) {
@@ -120,8 +122,19 @@ class SymbolicRun {
   };
 
   bool gets_result(int rank, int chunk) const {
-    if (collective_ == Collective::kReduce) return rank == root_;
-    return collective_ != Collective::kReduceScatter || rank == chunk;
+    if (collective_ == Collective::kReduce || collective_ == Collective::kGather) {
+      return rank == root_;
+    }
+    const bool scatters =
+        collective_ == Collective::kReduceScatter || collective_ == Collective::kScatter;
+    return !scatters || rank == chunk;
+  }
+
+  bool has_input(int rank, int chunk) const {
+    if (collective_ == Collective::kScatter) return rank == root_;
+    const bool gathers =
+        collective_ == Collective::kAllGather || collective_ == Collective::kGather;
+    return !gathers || rank == chunk;
   }
 
   int read(int rank, const Step& step, const Operand& operand) {
@@ -130,16 +143,17 @@ class SymbolicRun {
     if (operand.buffer == Buffer::kOutput) return cell.output;
     if (operand.buffer == Buffer::kInput) {
       // The input may be the output's memory, in any collective.
-      const bool exists = collective_ != Collective::kAllGather || step.chunk == rank;
-      return exists && !cell.written ? rank : kUndefined;
+      return has_input(rank, step.chunk) && !cell.written ? rank : kUndefined;
     }
     std::deque<Message>& channel = channels_[{operand.peer, rank}];
     require(!channel.empty() && channel.front().round == step.round, "deadlock: in round ",
             step.round, " rank ", rank, " waits for rank ", operand.peer, ", which does not send");
     const Message message = channel.front();
     channel.pop_front();
-    require(message.chunk == step.chunk, "rank ", rank, " takes chunk ", message.chunk,
-            " for chunk ", step.chunk);
+    // An all-to-all's chunk is numbered by its receiver in the input, and its sender in the output.
+    const int wanted = collective_ == Collective::kAllToAll ? rank : step.chunk;
+    require(message.chunk == wanted, "rank ", rank, " takes chunk ", message.chunk, " for chunk ",
+            wanted);
     require(message.stage == step.stage, "rank ", rank, " takes a message of another stage");
     return message.value;
   }

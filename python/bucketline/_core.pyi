@@ -1,8 +1,13 @@
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, Protocol, final
+
+from torch import Tensor
+from torch.futures import Future
 
 from bucketline._errors import Error
 
+ANY_SOURCE: int
 COMPILER: str
 LONGEST_TICK: float
 
@@ -46,14 +51,26 @@ class Roster:
         secret: Sequence[int],
         lanes: int,
         shares_memory: bool,
+        labels: Sequence[int],
         /,
     ) -> None: ...
 
 @final
-class Work:
-    def wait(self) -> None: ...
-    def is_completed(self) -> bool: ...
+class Relay: ...
 
+@final
+class Work:
+    def wait(self, timeout: float | timedelta | None = None) -> None: ...
+    def is_completed(self) -> bool: ...
+    def get_future(self) -> Future[list[Tensor]]: ...
+
+@final
+class Endings:
+    def next(self) -> int | None: ...
+
+def source_of(work: Work, /) -> int: ...
+def is_transfer(work: Work, /) -> bool: ...
+def watch(work: Work, ticket: int, /) -> bool: ...
 def times_of(work: Work, /) -> tuple[float, float] | None: ...
 
 class Run(Protocol):
@@ -61,6 +78,7 @@ class Run(Protocol):
 
     With compression, `residuals` are added to the inputs, and then hold the rounding errors.
     An all-reduce can run as its "first" `half`, and later without `op` as its "second".
+    "send" and "recv" take a `peer` and a `tag`, and "all_to_all" takes the sizes.
     """
 
     def __call__(
@@ -75,6 +93,10 @@ class Run(Protocol):
         algorithm: str = "auto",
         compression: str | None = None,
         root: int = 0,
+        peer: object = None,
+        tag: int = 0,
+        output_sizes: Sequence[int] | None = None,
+        input_sizes: Sequence[int] | None = None,
         lane: int = 0,
         half: str = "both",
         async_op: bool = False,
@@ -96,12 +118,20 @@ class Dispatcher:
         during_set_up: Callable[[], None],
     ) -> None: ...
     def entry(
-        self, check_options: Callable[..., Request], open_gpu: Callable[[int, object], object], /
+        self,
+        check_options: Callable[..., Request],
+        open_gpu: Callable[[int, object], object],
+        future_of: Callable[[Work, list[Tensor]], Future[list[Tensor]]],
+        /,
     ) -> Run: ...
     def own_elements(self, request: Request, tensors: object, /) -> list[tuple[int, int]]: ...
     def await_gpu(self) -> None: ...
     def is_busy(self) -> bool: ...
     def abort(self, reason: str, /) -> None: ...
+    def fail(self, error: Error, /) -> None: ...
+    def endings(self) -> Endings: ...
+    def join(self, relay: Relay, /) -> None: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
     def close(self, reason: str | None, /) -> None: ...
     def failure(self) -> Error | None: ...
     def shorten_timeout(self, seconds: float, /) -> None: ...

@@ -9,6 +9,9 @@ from typing import TypeVar
 from bucketline._catalogue import CATALOGUE
 
 OPS = CATALOGUE.ops
+BITWISE_OPS = ("band", "bor", "bxor")
+# Each one's member of torch.distributed.ReduceOp.
+TORCH_OP_NAMES = {op: "PRODUCT" if op == "prod" else op.upper() for op in OPS}
 HOST_ALGORITHMS = tuple(CATALOGUE.algorithms)
 ALGORITHMS = ("auto", *HOST_ALGORITHMS, "nccl")
 FIXED_ORDER_ALGORITHMS = tuple(
@@ -71,7 +74,8 @@ def check_timeout(value: object) -> float:
 
 
 def check_compression(compression: object, algorithm: str) -> str | None:
-    codec = check_choice("compression", compression, COMPRESSIONS)
+    is_spelt_out = isinstance(compression, str) and compression == "none"
+    codec = None if is_spelt_out else check_choice("compression", compression, COMPRESSIONS)
     if codec is not None and algorithm not in ("auto", COMPRESSING_ALGORITHM, HIERARCHICAL):
         raise ValueError(
             f"compression={codec!r} needs algorithm 'auto' or {COMPRESSING_ALGORITHM!r} or "

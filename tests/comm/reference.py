@@ -10,12 +10,21 @@ ALGORITHMS = ("auto", *HOST_ALGORITHMS)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 COMPLEX = (torch.complex64, torch.complex128)
-_FOLDS = {"min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
+_FOLDS = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "prod": torch.mul,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
 
 
 def whole_numbers(rank, count, dtype=torch.float32, op="sum"):
     """Small enough that a reduction is exact in any order and any dtype."""
     generator = torch.Generator().manual_seed(1000 * count + rank)
+    if dtype == torch.bool:
+        return torch.rand(count, generator=generator) < 0.5
     low, high = (1, 3) if op == "prod" else (0 if dtype == torch.uint8 else -12, 13)
     values = torch.randint(low, high, (count,), generator=generator).to(dtype)
     return values + 1j * values.flip(0) if dtype.is_complex else values

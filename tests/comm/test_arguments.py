@@ -30,7 +30,7 @@ def _bad_calls(comm):
         (ValueError, "resolve_conj", torch.ones(2, dtype=torch.complex64).conj()),
         (ValueError, "resolve_neg", torch.ones(2, dtype=torch.complex64).conj().imag),
         (TypeError, "float32 and float64", [x, x.double()]),
-        (TypeError, "cannot reduce bool", x.bool()),
+        (TypeError, "cannot reduce int16", x.short()),
         (TypeError, "float8", x.to(torch.float8_e5m2)),
         (TypeError, "sparse", x.to_sparse()),
         (TypeError, "meta", x.to("meta")),
@@ -45,7 +45,9 @@ def _bad_calls(comm):
 
     for error, message, tensor, options in [
         (ValueError, "op must be one of 'sum'", x, {"op": "mean"}),
-        (ValueError, "BAND", x, {"op": dist.ReduceOp.BAND}),
+        (ValueError, "PREMUL_SUM", x, {"op": dist.ReduceOp.PREMUL_SUM}),
+        (TypeError, "'band' needs integer or bool", x, {"op": dist.ReduceOp.BAND}),
+        (TypeError, "floating-point tensors; got bool", x.bool(), {"op": "avg"}),
         (TypeError, "op must be", x, {"op": ["sum"]}),
         (TypeError, "floating-point", x.int(), {"op": "avg"}),
         (TypeError, "not defined for complex64", x.cfloat(), {"op": "max"}),
@@ -78,6 +80,37 @@ def _bad_calls(comm):
     assert (x == 1).all()
 
 
+def _bad_transfers_and_shares(comm):
+    x, y = torch.ones(8), torch.ones(8)
+    for error, message, call, arguments in [
+        (ValueError, "dst must be from 0 to 1", comm.send, (x, 2)),
+        (ValueError, "src must be from 0 to 1", comm.recv, (x, -1)),
+        (TypeError, "src must be an integer", comm.recv, (x, None)),
+        (ValueError, "itself", comm.send, (x, 0)),
+        (ValueError, "overlap", comm.recv, (x.expand(2, 8), 1)),
+        (ValueError, "tag must be from 0", comm.send, (x, 1, -1)),
+        (ValueError, "tag must be from 0", comm.recv, (x, 1, 2**63)),
+        (TypeError, "tag must be an integer", comm.send, (x, 1, "a")),
+        (TypeError, "tag must be an integer", comm.send, (x, 1, True)),
+        (TypeError, "got NoneType", comm.gather, (None, x)),
+        (ValueError, "2 times as large as its input; got 8 and 3", comm.gather, (x, y[:3])),
+        (ValueError, "2 times as large as its output; got 8 and 8", comm.scatter, (x, y)),
+        (ValueError, "overlap", comm.scatter, (x[4:], x)),
+        (ValueError, "input of 7 elements into 2 equal", comm.all_to_all, (x, y[:7])),
+        (ValueError, "each of 2 ranks; got 3", comm.all_to_all, (x, y, [4, 2, 2])),
+        (ValueError, "add up to the input's 8; got 7", comm.all_to_all, (x, y, None, [4, 3])),
+        (ValueError, "each of output_sizes must be from 0", comm.all_to_all, (x, y, [9, -1])),
+        (ValueError, "output_sizes is empty", comm.all_to_all, (x, y, [])),
+        (TypeError, "each of output_sizes must be an", comm.all_to_all, (x, y, [4.0, 4.0])),
+        (TypeError, "output_sizes must be a list", comm.all_to_all, (x, y, 4)),
+        (ValueError, "sends itself 4 elements but expects 3", comm.all_to_all, (x, y, [3, 5])),
+        (ValueError, "overlap", comm.all_to_all, (x[:4], x[2:6])),
+    ]:
+        for async_op in (False, True):
+            with pytest.raises(error, match=message):
+                call(*arguments, async_op=async_op)
+
+
 def _bad_arguments():
     for error, options in [
         (ValueError, {"lanes": 0}),
@@ -97,7 +130,8 @@ def _bad_arguments():
         # On one rank only: had anything been sent, the ranks would now be out of step.
         if comm.rank == 0:
             _bad_calls(comm)
-        comm.all_reduce(tensor)
+            _bad_transfers_and_shares(comm)
+        comm.all_reduce(tensor, compression="none", algorithm="ring")
         assert tensor.tolist() == [4, 4, 4]
     comm.close()
     with pytest.raises(bucketline.Error, match="closed"):

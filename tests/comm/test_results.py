@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import Communicator
+from bucketline._options import BITWISE_OPS
 from comm.reference import (
     ALGORITHMS,
     COMPLEX,
@@ -66,7 +67,7 @@ def test_all_sizes(world_size, transport):
 def _all_dtypes():
     cases = [
         *itertools.product(FLOATS, ["sum", "avg", "min", "max", "prod"]),
-        *itertools.product(INTEGERS, ["sum", "min", "max", "prod"]),
+        *itertools.product((*INTEGERS, torch.bool), ["sum", "min", "max", "prod", *BITWISE_OPS]),
         *itertools.product(COMPLEX, ["sum", "avg"]),
     ]
     with Communicator() as comm:

@@ -37,13 +37,13 @@ bool same_secret(const Secret& left, const Secret& right) {
 }  // namespace
 
 std::optional<Hello> parse_hello(std::span<const std::byte> bytes, const Secret& secret,
-                                 int world_size, int lanes) {
+                                 int world_size, int channels) {
   Hello hello;
   if (bytes.size() != sizeof hello) return std::nullopt;
   std::memcpy(&hello, bytes.data(), sizeof hello);
   const bool admitted = same_secret(hello.secret, secret) &&
                         std::cmp_less(hello.rank, world_size) &&
-                        std::cmp_less_equal(hello.purpose, lanes);
+                        std::cmp_less_equal(hello.purpose, channels);
   return admitted ? std::optional(hello) : std::nullopt;
 }
 

@@ -58,10 +58,10 @@ class Connector {
   Connector(const Endpoint& endpoint, const Roster& roster, size_t slot_bytes)
       : endpoint_(endpoint), roster_(roster), slot_bytes_(slot_bytes) {
     mesh_.control.resize(roster.members.size());
-    mesh_.channels.resize(roster.lanes);
-    for (auto& lane : mesh_.channels) lane.resize(roster.members.size());
+    mesh_.channels.resize(roster.channels());
+    for (auto& by_peer : mesh_.channels) by_peer.resize(roster.members.size());
     for (int peer = 0; peer < roster.rank; ++peer) {
-      for (int purpose = 0; purpose <= (roster.uses_shm(peer) ? 0 : roster.lanes); ++purpose) {
+      for (int purpose = 0; purpose <= (roster.uses_shm(peer) ? 0 : roster.channels()); ++purpose) {
         dials_.emplace_back().peer = peer;
         dials_.back().purpose = static_cast<uint32_t>(purpose);
       }
@@ -95,8 +95,10 @@ class Connector {
                                   : Address::tcp(member.ip, member.port);
   }
 
+  int label(int rank) const { return roster_.labels.of(rank); }
+
   std::string describe(int peer) const {
-    return text("rank ", peer, " on ", roster_.members[peer].hostname, " at ",
+    return text("rank ", label(peer), " on ", roster_.members[peer].hostname, " at ",
                 address_of(peer).label());
   }
 
@@ -107,32 +109,32 @@ class Connector {
 
   [[noreturn]] void cannot_reach(int peer, int code) const {
     throw Error({FailureKind::kPeer,
-                 text("rank ", roster_.rank, " could not connect to ", describe(peer), ": ",
+                 text("rank ", label(roster_.rank), " could not connect to ", describe(peer), ": ",
                       std::generic_category().message(code), advice(peer)),
-                 {peer}});
+                 {label(peer)}});
   }
 
   [[noreturn]] void give_up(double timeout) const {
     const std::vector<int> missing = missing_ranks();
-    throw Error(
-        {FailureKind::kTimeout,
-         text("set-up timed out after ", timeout, " s: rank ", roster_.rank, " at ",
-              address_of(roster_.rank).label(), " has no connection with ", list_ranks(missing),
-              " (", describe(missing.front()), ")", advice(missing.front())),
-         missing});
+    throw Error({FailureKind::kTimeout,
+                 text("set-up timed out after ", timeout, " s: rank ", label(roster_.rank), " at ",
+                      address_of(roster_.rank).label(), " has no connection with ",
+                      list_ranks(roster_.labels.of(missing)), " (", describe(missing.front()), ")",
+                      advice(missing.front())),
+                 roster_.labels.of(missing)});
   }
 
   std::vector<int> missing_ranks() const {
     std::vector<int> missing;
     for (int peer = 0; peer < roster_.size(); ++peer) {
-      const auto has_channel = [peer](const auto& lane) { return lane[peer] != nullptr; };
+      const auto has_channel = [peer](const auto& by_peer) { return by_peer[peer] != nullptr; };
       const bool joined = mesh_.control[peer] && std::ranges::all_of(mesh_.channels, has_channel);
       if (peer != roster_.rank && !joined) missing.push_back(peer);
     }
     return missing;
   }
 
-  size_t pair_bytes() const { return roster_.lanes * ShmChannel::shared_bytes(slot_bytes_); }
+  size_t pair_bytes() const { return roster_.channels() * ShmChannel::shared_bytes(slot_bytes_); }
 
   bool greet(const Descriptor& socket, int peer, uint32_t purpose, const Descriptor& memory_file) {
     std::vector<int> descriptors;
@@ -147,13 +149,13 @@ class Connector {
     if (roster_.uses_shm(peer)) {
       if (handed.size() != 2) {
         errno = EMFILE;  // the kernel drops the descriptors for which a process has no room
-        throw_system_error(text("take shared memory from rank ", peer));
+        throw_system_error(text("take shared memory from rank ", label(peer)));
       }
       const auto doorbell = std::make_shared<Doorbell>(std::move(handed[0]));
       const auto memory = std::make_shared<Mapping>(handed[1], pair_bytes());
-      for (size_t lane = 0; lane < mesh_.channels.size(); ++lane) {
-        mesh_.channels[lane][peer] = std::make_unique<ShmChannel>(
-            peer, roster_.rank < peer, memory, lane * ShmChannel::shared_bytes(slot_bytes_),
+      for (size_t number = 0; number < mesh_.channels.size(); ++number) {
+        mesh_.channels[number][peer] = std::make_unique<ShmChannel>(
+            peer, roster_.rank < peer, memory, number * ShmChannel::shared_bytes(slot_bytes_),
             slot_bytes_, doorbell);
       }
     } else {
@@ -217,7 +219,7 @@ class Connector {
   }
 
   std::optional<Hello> parse(const HelloReader& reader) const {
-    return parse_hello(reader.bytes(), roster_.secret, roster_.size(), roster_.lanes);
+    return parse_hello(reader.bytes(), roster_.secret, roster_.size(), roster_.channels());
   }
 
   void accept_callers(const Descriptor& listener) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/labels.h"
 #include "transport/channel.h"
 #include "transport/setup/endpoint.h"
 #include "transport/setup/handshake.h"
@@ -26,7 +27,10 @@ struct Roster {
   Secret secret{};
   int lanes = 1;
   bool shares_memory = true;  // within a host
+  Labels labels{};
 
+  // Between two ranks: one for each lane, and a last one for sends and receives.
+  int channels() const { return lanes + 1; }
   int size() const { return static_cast<int>(members.size()); }
   bool shares_host(int peer) const { return members[peer].host == members[rank].host; }
   bool uses_shm(int peer) const { return shares_memory && shares_host(peer); }
@@ -36,7 +40,7 @@ struct Roster {
 struct Mesh {
   std::shared_ptr<Doorbell> doorbell = std::make_shared<Doorbell>();
   std::vector<Descriptor> control;                              // by peer
-  std::vector<std::vector<std::unique_ptr<Channel>>> channels;  // by lane, then by peer
+  std::vector<std::vector<std::unique_ptr<Channel>>> channels;  // by their number, then by peer
 };
 
 // Dials every lower rank while it admits every higher one, then stops listening.

@@ -156,7 +156,7 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
     _options.check_compression(codec, arguments.algorithm)
     if arguments.blocking and arguments.device == "cuda":
         raise ValueError("-z 1 is for the CPU only; on a GPU the calls are queued")
-    all_ops = ("sum", "avg") if codec else _options.OPS
+    all_ops = ("sum", "avg") if codec else _options.OPS[: -len(_options.BITWISE_OPS)]
     ops = all_ops if arguments.op == "all" else (arguments.op,)
     dtype = _NCCL_DTYPES.get(arguments.datatype, arguments.datatype)
     sizes = _sizes(

@@ -1,5 +1,6 @@
 """Collectives on tensors, in place."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
@@ -12,11 +13,11 @@ Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
 
 class Communicator:
-    """Collectives between the ranks of a process group, which all create it together.
+    """Collectives and transfers between the ranks of a process group, which all create it together.
 
-    A collective takes one tensor, or a list that it treats as one fused buffer. All ranks must make
-    the same calls on a lane in the same order. With `async_op=True` a call returns a handle with
-    `wait()` and `is_completed()`, and its tensors belong to the collective until then.
+    A call takes one tensor, or a list that it treats as one fused buffer. All ranks must make the
+    same collectives on a lane in the same order. With `async_op=True` a call returns a handle with
+    `wait()`, `is_completed()` and `get_future()`, and its tensors belong to it until it has ended.
     """
 
     __module__ = "bucketline"
@@ -131,6 +132,66 @@ class Communicator:
         return self._run(
             "all_gather", output, input, algorithm=algorithm, lane=lane, async_op=async_op
         )
+
+    def gather(
+        self,
+        output: Tensors | None,
+        input: Tensors,
+        root: int = 0,
+        *,
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Fills the root's `output` with every rank's `input`. Other ranks' `output` is ignored."""
+        return self._run("gather", output, input, root=root, lane=lane, async_op=async_op)
+
+    def scatter(
+        self,
+        output: Tensors,
+        input: Tensors | None,
+        root: int = 0,
+        *,
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Gives rank r share r of the root's `input`. Other ranks' `input` is ignored."""
+        return self._run("scatter", output, input, root=root, lane=lane, async_op=async_op)
+
+    def all_to_all(
+        self,
+        output: Tensors,
+        input: Tensors,
+        output_sizes: Sequence[int] | None = None,
+        input_sizes: Sequence[int] | None = None,
+        *,
+        lane: int = 0,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Sends share r of `input` to rank r, and fills share r of `output` from rank r.
+
+        The sizes count each share's elements. Without them the shares are equal.
+        """
+        return self._run(
+            "all_to_all",
+            output,
+            input,
+            output_sizes=output_sizes,
+            input_sizes=input_sizes,
+            lane=lane,
+            async_op=async_op,
+        )
+
+    def send(
+        self, tensors: Tensors, dst: int, tag: int = 0, *, lane: int = 0, async_op: bool = False
+    ) -> Work | Any:
+        """Ends once `dst` has posted the matching `recv`, and the tensors may be changed again."""
+        return self._run("send", tensors, peer=dst, tag=tag, lane=lane, async_op=async_op)
+
+    def recv(
+        self, tensors: Tensors, src: int, tag: int = 0, *, lane: int = 0, async_op: bool = False
+    ) -> Work | Any:
+        """Fills the tensors from the oldest unmatched `send` of `src` with this tag and lane."""
+        return self._run("recv", tensors, peer=src, tag=tag, lane=lane, async_op=async_op)
 
     def barrier(
         self, *, algorithm: str = "auto", lane: int = 0, async_op: bool = False

@@ -12,21 +12,28 @@ import torch.distributed as dist
 
 from bucketline import _core, _options
 from bucketline._comm import rendezvous
+from bucketline._comm.completer import Callback, Completer
 from bucketline._comm.gpu import Gpu
 from bucketline._errors import Error
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 Work = _core.Work
+Relay = _core.Relay
+
+# The `peer` of a "recv" that takes the first matching send of any rank.
+ANY_SOURCE = object()
 
 _USUAL_TIMEOUT = 600.0
 _UNATTENDED_TIMEOUT = 20.0
-_TORCH_OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
+_TORCH_OPS = {torch_name: op for op, torch_name in _options.TORCH_OP_NAMES.items()}
 
 
 class Context:
     """One rank's connections to the others of a group, which all create theirs together.
 
     Set-up fails unless all ranks pass equal options, and equal settings to `agree_on`.
+    With `job_ranks`, failures call the ranks by those numbers. Contexts that do so can share a
+    `relay`, through which a rank's death or silence in one of them fails all that have the rank.
     """
 
     def __init__(
@@ -38,6 +45,8 @@ class Context:
         timeout: object,
         gpu_transport: object = "auto",
         agree_on: Mapping[str, object] = {},
+        job_ranks: Sequence[int] = (),
+        relay: Relay | None = None,
     ) -> None:
         self.lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
         transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
@@ -46,9 +55,16 @@ class Context:
         group = rendezvous.resolve_group(process_group)
         self.timeout = seconds = given or _group_timeout(group)
         self.rank, self.world_size = group.rank(), group.size()
+        if len(job_ranks) != self.world_size and (job_ranks or relay is not None):
+            raise ValueError(f"job_ranks must name {self.world_size} ranks; got {job_ranks!r}")
         settings = {**agree_on, "gpu_transport": on_gpu}
         connection = rendezvous.connect(
-            group, lanes=self.lanes, transport=transport, timeout=seconds, settings=settings
+            group,
+            lanes=self.lanes,
+            transport=transport,
+            timeout=seconds,
+            settings=settings,
+            job_ranks=job_ranks,
         )
         self.locations = connection.locations
         self.hosts = tuple(location.host for location in self.locations)
@@ -56,10 +72,14 @@ class Context:
         exchange = connection.meeting.exchange
         self.gpu = Gpu(self.rank, self.hosts, self.lanes, on_gpu, seconds, exchange)
         check_options = functools.partial(_check_options, self.world_size, self.lanes)
-        self.run: _core.Run = connection.dispatcher.entry(check_options, self.gpu.open)
-        self._dispatcher: _core.Dispatcher | None = connection.dispatcher
+        dispatcher = connection.dispatcher
+        if relay is not None:
+            dispatcher.join(relay)
+        self._completer = completer = Completer(dispatcher.endings())
+        self.run: _core.Run = dispatcher.entry(check_options, self.gpu.open, completer.future_of)
+        self._dispatcher: _core.Dispatcher | None = dispatcher
         self._failure_at_close: Error | None = None
-        self._finalizer = weakref.finalize(self, _close_unattended, connection.dispatcher)
+        self._finalizer = weakref.finalize(self, _close_unattended, dispatcher, completer)
 
     @property
     def is_closed(self) -> bool:
@@ -73,6 +93,19 @@ class Context:
     def times_of(work: Work) -> tuple[float, float] | None:
         """When a finished collective started and ended. A GPU's are not measured."""
         return _core.times_of(work)
+
+    @staticmethod
+    def source_of(work: Work) -> int:
+        """The rank, in the group, from which a finished "recv" has come."""
+        return _core.source_of(work)
+
+    def when_done(self, work: Work, callback: Callback) -> None:
+        """Calls `callback(failure or None)` once a call on the host has ended, maybe right now."""
+        self._completer.when_done(work, callback)
+
+    def set_timeout(self, timeout: object) -> None:
+        self.timeout = _options.check_timeout(timeout)
+        (self._dispatcher or refuse_closed()).set_timeout(self.timeout)
 
     def favourite_algorithm(self, nbytes: int) -> str:
         """What `auto` takes for an all-reduce on the host."""
@@ -108,6 +141,11 @@ class Context:
         if self._dispatcher is not None:
             self._dispatcher.abort(f"gave up: {reason}")
 
+    def fail(self, error: Error) -> None:
+        """Fails the collectives on all ranks with this very error, unless they have failed."""
+        if self._dispatcher is not None:
+            self._dispatcher.fail(error)
+
     def close(self, cause: BaseException | None = None) -> None:
         """Waits for what is pending, unless an exception is the `cause`."""
         dispatcher, self._dispatcher, self.run = self._dispatcher, None, refuse_closed
@@ -115,7 +153,7 @@ class Context:
             return
         self._finalizer.detach()
         try:
-            _close(dispatcher, cause)
+            _close(dispatcher, self._completer, cause)
         finally:
             self._failure_at_close = dispatcher.failure()
 
@@ -143,16 +181,19 @@ def refuse_closed(*tensors: object, **options: object) -> NoReturn:
     raise Error("the communicator is closed")
 
 
-def _close(dispatcher: _core.Dispatcher, cause: BaseException | None) -> None:
+def _close(dispatcher: _core.Dispatcher, completer: Completer, cause: BaseException | None) -> None:
     # After an exception the other ranks may never match what is pending.
     is_orderly = cause is None or (isinstance(cause, SystemExit) and not cause.code)
     dispatcher.close(None if is_orderly else f"left after {type(cause).__name__}: {cause}")
+    completer.join()
 
 
-def _close_unattended(dispatcher: _core.Dispatcher) -> None:
+def _close_unattended(dispatcher: _core.Dispatcher, completer: Completer) -> None:
     # An exception that ended in sys.exit(), as under mp.spawn, cannot be seen from here.
     dispatcher.shorten_timeout(_UNATTENDED_TIMEOUT)
-    _close(dispatcher, getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
+    _close(
+        dispatcher, completer, getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+    )
 
 
 def _check_options(
@@ -164,6 +205,7 @@ def _check_options(
     algorithm: object = "auto",
     compression: object = None,
     root: object = 0,
+    peer: object = None,
     lane: object = 0,
     half: str = "both",
 ) -> _core.Request:
@@ -172,12 +214,17 @@ def _check_options(
     if isinstance(op, dist.ReduceOp.RedOpType):
         op = _TORCH_OPS.get(op.name, str(op))
     algorithm = _options.check_choice("algorithm", algorithm, _options.ALGORITHMS)
+    if collective == "recv" and peer is ANY_SOURCE:
+        other = _core.ANY_SOURCE
+    else:
+        name = {"send": "dst", "recv": "src"}.get(collective, "root")
+        other = _options.check_integer(name, root if name == "root" else peer, 0, world_size - 1)
     return _core.Request(
         collective=collective,
         op=_options.check_choice("op", op, _options.OPS),
         algorithm=algorithm,
         compression=_options.check_compression(compression, algorithm) or "none",
-        root=_options.check_integer("root", root, 0, world_size - 1),
+        root=other,
         lane=_options.check_integer("lane", lane, 0, lanes - 1),
         half=half,
     )

@@ -74,6 +74,7 @@ def connect(
     transport: str,
     timeout: float,
     settings: Mapping[str, object],
+    job_ranks: Sequence[int] = (),
 ) -> Connection:
     """Every rank of the group calls this, with equal `lanes`, `transport` and `settings`."""
     set_up_timeout = max(timeout, SHORTEST_SET_UP_SECONDS)
@@ -101,7 +102,7 @@ def connect(
         ]
         dispatcher = _core.Dispatcher(
             endpoint,
-            _core.Roster(rank, members, job["secret"], lanes, transport != "tcp"),
+            _core.Roster(rank, members, job["secret"], lanes, transport != "tcp", job_ranks),
             crowded=job["is_crowded"],
             patience=_core.Patience(
                 timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout

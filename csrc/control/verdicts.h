@@ -1,0 +1,39 @@
+// How the judge reasons about one call that stands still. Ranks are the group's own here, and only
+// the texts and a Failure use their labels.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/roll.h"
+
+namespace bucketline {
+
+struct Blame {
+  std::vector<int> ranks;
+  std::string reason;
+};
+
+// A call that this rank is in: the oldest of a lane, or the oldest transfer with one peer.
+struct Stall {
+  LaneView view;
+  std::optional<size_t> lane;  // none for a transfer
+  int peer = kAnySource;       // of a transfer
+  double since = 0;            // when data last moved here
+
+  std::string describe(const Roll& roll) const;
+};
+
+// The ranks that have left without doing their part, once the call has had its grace.
+std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double time);
+
+// Ranks that do not answer, which would explain any other rank's absence. A bystander's silence
+// explains no transfer.
+std::optional<Blame> blame_silent(const Stall& stall, const Roll& roll, double time);
+
+// The ranks that have not made the call, or else those for which such a rank waits in a transfer.
+// It goes by what they said last.
+std::optional<Blame> blame_absent(const Stall& stall, const Roll& roll);
+
+}  // namespace bucketline
