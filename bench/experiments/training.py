@@ -4,11 +4,13 @@
     python -m bench.experiments.training pipeline    staleness and compression, as the link slows
     python -m bench.experiments.training papers      the papers' plans, on links with added delay
     python -m bench.experiments.training hosts       as plans, on 2 hosts with 4 ranks each
+    python -m bench.experiments.training overlap     overlap_forward, with clipping and an optimizer
 
 It needs what bench.harness.cluster needs. With --output, training_plots can draw the result.
 """
 
 import argparse
+import dataclasses
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -23,6 +25,7 @@ from bucketline._planning import PLAN_NAMES
 
 _TRACES = Path(__file__).parents[1] / "traces"
 _BUCKET_CAPS_MB = (0.25, 1, 5, 25)
+_PARAMETERS = 600  # of a model that is trained
 
 Times = dict[str, float]  # in ms, by the name of the case
 
@@ -97,7 +100,33 @@ def _papers_row(scenario: Scenario, times: Times) -> Row:
     return {"hook bound": scenario.predict().hook_bound * 1e3, **times, **predicted}
 
 
+def _overlap_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
+    cases = _plans_cases(scenario, steps, keep)
+    cases["overlap"] = scenario.case("bucketline", steps, keep, overlap_forward=True)
+    return {name: dataclasses.replace(case, parameters=_PARAMETERS) for name, case in cases.items()}
+
+
+def _overlap_row(scenario: Scenario, times: Times) -> Row:
+    best = min(times[f"ddp {cap}"] for cap in _BUCKET_CAPS_MB)
+    bound = scenario.predict(overlap_forward=True).forward_bound * 1e3
+    return {
+        "compute": scenario.compute * 1e3,
+        "no sending": times["no sending"],
+        "forward bound": bound,
+        "overlap": times["overlap"],
+        "its prediction": times["overlap predicted"],
+        "plain hook": times["auto"],
+        "best ddp": best,
+        "overlap/bound": times["overlap"] / bound,
+        "plain hook/overlap": times["auto"] / times["overlap"],
+        "best ddp/overlap": best / times["overlap"],
+    }
+
+
 _EXPERIMENTS = {
+    "overlap": Experiment(
+        _overlap_cases, _overlap_row, {"ratios": [1, 2], "max_compute_ms": 1000, "max_gbit": 0.25}
+    ),
     "plans": Experiment(_plans_cases, _plans_row, {"traces": sorted(_TRACES.glob("*.csv"))}),
     "pipeline": Experiment(_pipeline_cases, _pipeline_row, {"ratios": [0.5, 1, 2, 4]}),
     "papers": Experiment(
@@ -116,12 +145,16 @@ def _run(
     first = scenarios[0]
     shape = [first.ranks_per_host] * (first.ranks // first.ranks_per_host)
     with Cluster(shape, delay_ms=first.delay_ms) as cluster:
-        seconds = iter(measure(cluster, [case for named in cases for case in named.values()]))
-    return [
-        scenario.describe()
-        | experiment.row(scenario, {name: next(seconds) * 1e3 for name in named})
-        for scenario, named in zip(scenarios, cases, strict=True)
-    ]
+        timings = iter(measure(cluster, [case for named in cases for case in named.values()]))
+    rows = []
+    for scenario, named in zip(scenarios, cases, strict=True):
+        times = {}
+        for name, timing in zip(named, timings, strict=False):
+            times[name] = timing.step * 1e3
+            if named[name].parameters and timing.predicted is not None:
+                times[f"{name} predicted"] = timing.predicted * 1e3
+        rows.append(scenario.describe() | experiment.row(scenario, times))
+    return rows
 
 
 def _positive(text: str) -> float:

@@ -1,6 +1,7 @@
 """Times replayed training steps on an emulated cluster, many cases in one set of processes."""
 
 import dataclasses
+import functools
 import gc
 import json
 import pickle
@@ -11,7 +12,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketline
 from bench.harness import replay
 from bench.harness.cluster import Cluster, set_own_rate
+from bench.harness.trained_replay import TrainedReplay
 from bucketline._planning.formats.trace_file import Layer
 
 # DDP's buckets are final after one step, and the hook's plan after eleven.
@@ -39,19 +41,29 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     steps: int = 5
     keep: Path | None = None  # a stem for rank 0's profile and timeline
+    parameters: int = 0  # if any, it trains so many, with clipping and an optimizer
 
 
-def measure(cluster: Cluster, cases: Sequence[Case]) -> list[float]:
-    """The median step time of each case, in seconds."""
+class Timing(NamedTuple):
+    step: float  # the median, in seconds
+    predicted: float | None  # by the hook, from its own profile
+
+
+def measure(cluster: Cluster, cases: Sequence[Case]) -> list[Timing]:
     with tempfile.NamedTemporaryFile() as file:
         pickle.dump([dataclasses.asdict(case) for case in cases], file)
         file.flush()
         printed = cluster.run([sys.executable, "-m", __spec__.name, file.name], capture=True)
     by_case = zip(*(json.loads(text) for text in printed), strict=True)
-    return [statistics.median(map(statistics.mean, zip(*ranks, strict=True))) for ranks in by_case]
+    timings = []
+    for ranks in by_case:
+        steps, predictions = zip(*ranks, strict=True)
+        step = statistics.median(map(statistics.mean, zip(*steps, strict=True)))
+        timings.append(Timing(step, predictions[0]))
+    return timings
 
 
-def _wrap(model: replay.Replay, case: Case) -> DistributedDataParallel:
+def _wrap(model: torch.nn.Module, case: Case) -> DistributedDataParallel:
     # The weights are equal already, and sending them would take as long as a step.
     options = {"gradient_as_bucket_view": True, "init_sync": False, **case.options}
     if case.wrapper == "bucketline":
@@ -62,27 +74,36 @@ def _wrap(model: replay.Replay, case: Case) -> DistributedDataParallel:
     return ddp
 
 
-def _time_steps(case: Case) -> list[float]:
-    layer_overhead = replay.measure_layer_overhead(tuple(layer.backward for layer in case.layers))
+def _time_steps(case: Case) -> tuple[list[float], float | None]:
     set_own_rate(case.gbit)
-    model = replay.Replay(case.layers, dist.get_rank(), layer_overhead)
-    ddp = _wrap(model, case)
     is_ours, staleness = case.wrapper == "bucketline", case.options.get("staleness", 0)
+    if case.parameters:
+        trained = TrainedReplay(case.layers, dist.get_rank(), case.parameters)
+        ddp, step, check = _wrap(trained, case), trained.step, trained.check
+    else:
+        overhead = replay.measure_layer_overhead(tuple(layer.backward for layer in case.layers))
+        model = replay.Replay(case.layers, dist.get_rank(), overhead)
+        is_exact = case.wrapper != "ddp-fp16" and case.options.get("compression") is None
+        ddp, step = _wrap(model, case), replay.step
+        check = functools.partial(
+            model.check, dist.get_world_size(), staleness, 1e-5 if is_exact else 0.1
+        )
     gc.collect()
     # A pipeline takes two more steps to fill, and to reach its pace.
     for _ in range((_HOOK_WARMUP if is_ours else _DDP_WARMUP) + 2 * staleness):
-        replay.step(ddp)
-    seconds = [replay.step(ddp) for _ in range(case.steps)]
-    is_exact = case.wrapper != "ddp-fp16" and case.options.get("compression") is None
-    if case.wrapper != "ddp-silent":
-        model.check(dist.get_world_size(), staleness, tolerance=1e-5 if is_exact else 0.1)
+        step(ddp)
+    seconds, predicted = [step(ddp) for _ in range(case.steps)], None
     if is_ours:
         state = bucketline.state_of(ddp)
+        if (predicted := state.report().predicted_step_ms) is not None:
+            predicted /= 1e3
         if case.keep is not None and dist.get_rank() == 0:
             state.save_profile(f"{case.keep}.profile.json")
             state.save_timeline(f"{case.keep}.timeline.json")
         state.close()
-    return seconds
+    if case.wrapper != "ddp-silent":
+        check()
+    return seconds, predicted
 
 
 def _run_rank(path: str) -> None:
@@ -94,7 +115,7 @@ def _run_rank(path: str) -> None:
         if dist.get_rank() == 0:
             print(
                 f"[{number}/{len(cases)}, {time.monotonic() - start:.0f} s] {case.wrapper} "
-                f"{case.options}: {' '.join(f'{each * 1e3:.1f}' for each in results[-1])} ms",
+                f"{case.options}: {' '.join(f'{each * 1e3:.1f}' for each in results[-1][0])} ms",
                 file=sys.stderr,
             )
     print(json.dumps(results))

@@ -1,16 +1,31 @@
 """The buckets of one backward pass, held back until all have been reduced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from bucketline._comm.context import Work
 from bucketline._hook.control import Poll
 from bucketline._hook.ddp.arrival import Arrival, HeldFuture
 from bucketline._hook.ddp.layout import Contents
 from bucketline._hook.record.recorder import StepRecord
 from bucketline._planning import Group
+
+
+class Halved(NamedTuple):
+    """A group that has been reduce-scattered, in one call or in several."""
+
+    group: Group
+    calls: list[list[torch.Tensor]]
+    early: int  # so many of the first calls have been gathered too
+    works: list[Work]
+
+    @property
+    def late_bytes(self) -> int:
+        return sum(tensor.nbytes for call in self.calls[self.early :] for tensor in call)
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -19,6 +34,7 @@ class Backward:
     is_active: bool  # false on a rank that has joined
     scale: float  # the loss scale
     active: Poll | None  # under join(divide_by_initial_world_size=False)
+    defers: bool  # whether the plan's deferred groups go in halves
     follows_layout: bool = True  # the buckets so far are those of the last pass
     is_numbered: bool = True  # DDP tells which bucket is the last
     arrivals: int = 0
@@ -33,6 +49,7 @@ class Backward:
     futures: dict[int, HeldFuture] = field(default_factory=dict)  # those not yet completed
     sent: set[int] = field(default_factory=set)
 
+    halved: list[Halved] = field(default_factory=list)
     sparse: list[tuple[HeldFuture, torch.Tensor, dist.Work]] = field(default_factory=list)
 
     def count(self, arrival: Arrival) -> None:
@@ -50,11 +67,16 @@ class Backward:
         work = dist.all_reduce(share, group=group, async_op=True)
         self.sparse.append((arrival.future, share, work))
 
-    def complete(self, result_of: Callable[[int], torch.Tensor], factor: float = 1.0) -> None:
+    def complete(
+        self,
+        result_of: Callable[[int], torch.Tensor],
+        factor: float = 1.0,
+        unscaled: Container[int] = (),
+    ) -> None:
         """Completes the held futures. On a GPU the current stream must follow the last write."""
         for index, future in self.futures.items():
             result = result_of(index)
-            future.complete(result if factor == 1 else result.mul_(factor))
+            future.complete(result if factor == 1 or index in unscaled else result.mul_(factor))
         for future, gradient, work in self.sparse:
             work.wait()
             future.complete(gradient if factor == 1 else gradient.mul_(factor))

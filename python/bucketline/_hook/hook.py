@@ -21,6 +21,7 @@ from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery import Delivery
+from bucketline._hook.delivery.deferred import Deferred
 from bucketline._hook.delivery.stale import Stale
 from bucketline._hook.delivery.synchronous import Synchronous
 from bucketline._hook.record.clock import clock_for
@@ -58,18 +59,24 @@ class Hook:
         self._settings = settings
         self._control = Control(self.context, lanes if settings.staleness else 0)
         self._sender = Sender(self.context, settings, module.device)
+        self.recorder = Recorder(clock_for(module.device))
         self._delivery: Delivery = Synchronous(self._sender)
         if settings.staleness:
             self._delivery = Stale(module, settings, self._sender, self._control)
+        elif settings.overlap_forward:
+            self._delivery = Deferred(module, settings, self._sender, self._control, self.recorder)
         self._backward: Backward | None = None
         self._group_ending_at: dict[int, Group] = {}
         self._has_failed = False
         self._tail = math.inf  # from the last bucket to the end of autograd, in the last step
         self.steps = 0
         self.layout: Layout = ()
-        self.recorder = Recorder(clock_for(module.device))
         gauge = JobGauge(self._control, self.recorder, settings, module)
         self.tuner = Tuner(gauge, settings, module.device.type, gauge.open_lanes(lanes))
+
+    @property
+    def objection_to_deferring(self) -> str | None:
+        return self._delivery.objection
 
     def receive(self, arrival: Arrival) -> None:
         """Holds its future only if another bucket or a queued callback will complete it."""
@@ -87,15 +94,19 @@ class Hook:
         if torch.is_grad_enabled():
             self._end_unnumbered_pass()
             self.recorder.begin_forward()
+        self._delivery.begin_forward(is_profiling=self.tuner.is_profiling)
 
-    def end_forward(self) -> None:
+    def end_forward(self, output: object) -> None:
+        self._delivery.end_forward(output)
         if torch.is_grad_enabled():
             self._forget_dead_pass()
             self.recorder.end_forward()
 
     def confirm_weights(self) -> None:
         """Raises if the optimizer may have run on the gradients of a call that was aborted."""
-        if self.context.gpu.is_open:
+        if self.context.gpu.is_open and self._settings.overlap_forward:
+            self.flush()
+        elif self.context.gpu.is_open:
             self.recorder.await_last_step()
             with self._noting_failure():
                 self.context.raise_known_failure()
@@ -112,9 +123,9 @@ class Hook:
         self._end_unnumbered_pass()
         if self._backward is not None:
             self.abort("closed in the middle of a backward pass")
-        self._delivery.close()
-        known = (Error,) if self._has_failed else ()
-        with contextlib.suppress(*known), contextlib.closing(self.context):
+        known = (Error,) if self._has_failed or self._delivery.has_raised else ()
+        closing = contextlib.closing
+        with contextlib.suppress(*known), closing(self.context), closing(self._delivery):
             self.flush()
 
     def save(self) -> Checkpoint:
@@ -139,6 +150,7 @@ class Hook:
             yield
         except Error:
             self._has_failed = True
+            self._delivery.salvage()
             raise
 
     def _or_abort(self, action: Callable[..., None], argument: object) -> None:
@@ -189,7 +201,7 @@ class Hook:
                 self._send_unsent(backward, group)
         self._delivery.deliver(backward)
         self._end_step(backward)
-        if self.tuner.count_step(self._delivery.staleness(self.steps)):
+        if self.tuner.count_step(self._delivery.staleness(self.steps), self._delivery.may_defer):
             self._sender.wait()
             self.tuner.revise()
             self._take_plan()
@@ -236,7 +248,7 @@ class Hook:
     def _begin(self) -> Backward:
         is_active = is_in_backward()
         step = self.recorder.begin_step(self.steps, is_timed=is_active)
-        self._delivery.begin_step()
+        self._delivery.begin_step(is_profiling=self.tuner.is_profiling)
         step.staleness = self._delivery.staleness(self.steps)
         scale = (
             self._settings.loss_scale() if step.staleness or self._settings.error_feedback else 1.0
@@ -244,7 +256,10 @@ class Hook:
         self._sender.follow_scale(scale)
         counts = self._module.divides_by_active_ranks()
         active = self._control.poll([is_active], "avg") if counts else None
-        self._backward = Backward(step=step, is_active=is_active, scale=scale, active=active)
+        defers = self.tuner.plan.defers and self._delivery.may_defer
+        self._backward = Backward(
+            step=step, is_active=is_active, scale=scale, active=active, defers=defers
+        )
         return self._backward
 
     def _hold(self, backward: Backward, arrival: Arrival) -> int:

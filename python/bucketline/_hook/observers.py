@@ -16,7 +16,7 @@ from bucketline._hook.hook import Hook
 def watch_forward(ddp: DistributedDataParallel, hook: Hook) -> list[RemovableHandle]:
     handles = [
         ddp.register_forward_pre_hook(_ModuleHook(hook, Hook.begin_forward)),
-        ddp.register_forward_hook(_ModuleHook(hook, Hook.end_forward)),
+        ddp.register_forward_hook(_OutputHook(hook, Hook.end_forward)),
     ]
     if hook.context.gpu.is_open:
         # Whoever saves the weights asks for this first, whatever the framework.
@@ -26,7 +26,7 @@ def watch_forward(ddp: DistributedDataParallel, hook: Hook) -> list[RemovableHan
 
 
 class _ModuleHook:
-    def __init__(self, hook: Hook, method: Callable[[Hook], None]) -> None:
+    def __init__(self, hook: Hook, method: Callable[..., None]) -> None:
         self._hook, self._method = weakref.ref(hook), method
 
     @never_compiled
@@ -37,3 +37,10 @@ class _ModuleHook:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied or saved module gets a hook that does nothing, and that names no private class.
         return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+class _OutputHook(_ModuleHook):
+    @never_compiled
+    def __call__(self, *arguments: object) -> None:
+        if (hook := self._hook()) is not None:
+            self._method(hook, arguments[-1])

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 
 from bucketline import _text
+from bucketline._catalogue import CATALOGUE
 from bucketline._comm.context import Context, Work, succeeds_by
-from bucketline._hook.backward import Backward
+from bucketline._hook.backward import Backward, Halved
 from bucketline._hook.buffers import GradientBuffers
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.ddp.layout import Contents, Layout
@@ -20,10 +21,14 @@ from bucketline._hook.record.recorder import StepRecord, Transfer
 from bucketline._hook.settings import Settings
 from bucketline._planning import Group
 
+# Tensors, and with error feedback their rounding errors.
+_Call = tuple[list[torch.Tensor], list[torch.Tensor]]
+
 
 class _InFlight(NamedTuple):
     step: StepRecord
     group: Group
+    half: str
     layout: Layout
     bytes: int
     work: Work
@@ -51,30 +56,41 @@ class Sender:
         backward.sent.update(group.buckets)
         layout = [backward.layout[index] for index in group.buckets]
         buffers = [backward.outgoing[index] for index in group.buckets]
-        if self._settings.compression is None:
-            self._all_reduce(backward.step, group, layout, buffers, None, blocking)
-            return
-        errors = None
+        tensors, errors = self._pieces(layout, buffers), []
         if self._settings.error_feedback:
             self._sent_in_this_step.update(layout)
             errors = self._pieces(layout, list(map(self._errors.buffer, layout, buffers)))
-        tensors = self._pieces(layout, buffers)
-        with self._beside_compute():
-            if not self._settings.is_deterministic:
-                self._all_reduce(backward.step, group, layout, tensors, errors, blocking)
-                return
+        calls = [(tensors, errors)]
+        if self._settings.compression and self._settings.is_deterministic:
             # Which rank rounds an element depends on where it lies, so no plan may move it.
-            for at, tensor in enumerate(tensors):
-                self._all_reduce(
-                    backward.step, group, layout, [tensor], errors and [errors[at]], False
-                )
+            calls = [([each], errors[at : at + 1]) for at, each in enumerate(tensors)]
+            blocking = False
+        if backward.defers and group.deferred:
+            self._reduce_scatter(backward, group, layout, calls)
+            return
+        with self._beside_compute():
+            for call in calls:
+                self._start(backward.step, group, layout, *call, blocking=blocking)
+
+    def gather(self, backward: Backward, halved: Halved) -> list[Work]:
+        """Starts what is left of a group that was reduce-scattered."""
+        calls = halved.calls[halved.early :]
+        return [self._start(backward.step, halved.group, (), each, half="second") for each in calls]
+
+    def own_elements(self, halved: Halved) -> Iterator[tuple[int, int]]:
+        """The ranges of the group's elements whose averages this rank has before the others."""
+        passed, options = 0, (halved.group.algorithm, self._settings.compression)
+        for tensors in halved.calls:
+            for start, stop in self._context.own_elements(tensors, *options):
+                yield passed + start, passed + stop
+            passed += sum(map(torch.numel, tensors))
 
     def wait(self, *, except_for: StepRecord | None = None) -> None:
         """Waits for what is in flight. On a GPU only the current stream waits."""
-        for step, group, _, size, work in self._in_flight:
+        for step, group, half, _, size, work in self._in_flight:
             if step is not except_for:
                 work.wait()
-                step.transfers.append(Transfer(group, size, self._context.times_of(work)))
+                step.transfers.append(Transfer(group, size, self._context.times_of(work), half))
         self._in_flight = [each for each in self._in_flight if each.step is except_for]
         if except_for is None and (side := self._side_stream) is not None:
             torch.cuda.current_stream(side.device).wait_stream(side)
@@ -149,14 +165,11 @@ class Sender:
         self._errors = GradientBuffers(saved.residuals if is_own else {})
         self._error_scale = saved.residual_scale
 
-    @contextlib.contextmanager
-    def _beside_compute(self) -> Iterator[None]:
+    def _beside_compute(self) -> contextlib.AbstractContextManager[object]:
         if (side := self._side_stream) is None:
-            yield
-            return
+            return contextlib.nullcontext()
         side.wait_stream(torch.cuda.current_stream(side.device))
-        with torch.cuda.stream(side):
-            yield
+        return torch.cuda.stream(side)
 
     def _pieces(self, layout: Layout, buffers: list[torch.Tensor]) -> list[torch.Tensor]:
         if not self._settings.sends_parameters_apart:
@@ -164,30 +177,62 @@ class Sender:
         pairs = zip(layout, buffers, strict=True)
         return [piece for contents, buffer in pairs for piece in contents.slices(buffer)]
 
-    def _all_reduce(
+    def _reduce_scatter(
+        self, backward: Backward, group: Group, layout: Layout, calls: list[_Call]
+    ) -> None:
+        early = 0
+        if group.deferred < 1 and not self._settings.is_deterministic:
+            ((tensors, errors),) = calls
+            at = int(sum(map(torch.numel, tensors)) * (1 - group.deferred))
+            parts = list(zip(_cut(tensors, at), _cut(errors, at), strict=True))
+            calls, early = [each for each in parts if each[0]], int(bool(parts[0][0]))
+        step, works = backward.step, []
+        for number, (tensors, errors) in enumerate(calls):
+            works.append(self._start(step, group, layout, tensors, errors, half="first"))
+            if number < early:
+                works.append(self._start(step, group, (), tensors, half="second"))
+        backward.halved.append(Halved(group, [tensors for tensors, _ in calls], early, works))
+
+    def _start(
         self,
         step: StepRecord,
         group: Group,
         layout: Layout,
         tensors: Sequence[torch.Tensor],
-        errors: Sequence[torch.Tensor] | None,
-        blocking: bool,
-    ) -> None:
+        errors: Sequence[torch.Tensor] = (),
+        *,
+        half: str = "both",
+        blocking: bool = False,
+    ) -> Work:
+        """`layout` has the buckets whose rounding errors the call changes."""
         size = sum(tensor.nbytes for tensor in tensors)
         start = time.monotonic()
-        work = self._context.run(
+        work: Work = self._context.run(
             "all_reduce",
             tensors,
-            residuals=errors,
-            op="avg",
+            residuals=errors or None,
+            op="sum" if half == "second" else "avg",
             algorithm=group.algorithm,
             compression=self._settings.compression,
             lane=group.lane,
+            half=half,
             async_op=not blocking,
         )
         step.collectives += 1
         if blocking:
-            step.transfers.append(Transfer(group, size, (start, time.monotonic())))
+            step.transfers.append(Transfer(group, size, (start, time.monotonic()), half))
         else:
             step.submitting += time.monotonic() - start
-            self._in_flight.append(_InFlight(step, group, layout, size, work))
+            self._in_flight.append(_InFlight(step, group, half, layout, size, work))
+        return work
+
+
+def _cut(tensors: list[torch.Tensor], at: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Cuts flat tensors in two near element `at`, and not inside a cell of compression."""
+    for index, tensor in enumerate(tensors):
+        if at < len(tensor):
+            at -= at % CATALOGUE.cell_elements
+            head = [tensor[:at]] if at else []
+            return [*tensors[:index], *head], [tensor[at:], *tensors[index + 1 :]]
+        at -= len(tensor)
+    return tensors, []

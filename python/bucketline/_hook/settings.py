@@ -32,6 +32,7 @@ class Settings:
     transport: str
     timeout: float | None  # None follows the process group
     gpu_transport: str = "auto"
+    overlap_forward: bool = False
 
     @staticmethod
     def checked(**given: object) -> "Settings":
@@ -44,6 +45,7 @@ class Settings:
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler or None; got {scaler!r}")
         settings = Settings(
+            overlap_forward=bool(_check_flag("overlap_forward", given["overlap_forward"])),
             plan=_check_plan(given["plan"]),
             algorithm=algorithm,
             compression=compression,
@@ -60,6 +62,7 @@ class Settings:
             ),
         )
         settings._check_deterministic()
+        settings._check_overlap()
         return settings
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +95,18 @@ class Settings:
                 "do not"
             )
         return deterministic
+
+    def _check_overlap(self) -> None:
+        if self.overlap_forward and self.staleness:
+            raise ValueError(
+                "overlap_forward=True cannot be combined with staleness=1, which already sends "
+                "during the next step; leave out staleness to train with exact gradients"
+            )
+        if self.overlap_forward and self.algorithm not in ("auto", *_options.HALVING_ALGORITHMS):
+            raise ValueError(
+                f"overlap_forward=True needs an algorithm that runs in two halves: auto, "
+                f"{', '.join(_options.HALVING_ALGORITHMS)}; got {self.algorithm!r}"
+            )
 
     def only_algorithm(self, hosts: Sequence[int]) -> str | None:
         """The algorithm that every group has to use, if the planner has no choice."""
@@ -129,6 +144,7 @@ class Settings:
             "algorithm": self.algorithm,
             "compression": self.compression,
             "error_feedback": self.error_feedback,
+            "overlap_forward": self.overlap_forward,
             "staleness": self.staleness,
             "warmup_steps": self.warmup_steps,
             "grad_scaler": self.scales_loss,

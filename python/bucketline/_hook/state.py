@@ -26,6 +26,7 @@ from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
 from bucketline._hook.observers import watch_forward
 from bucketline._hook.record import timeline
+from bucketline._hook.record.overlap import overlap_rows
 from bucketline._hook.record.report import IdleReport, Report, make_report
 from bucketline._hook.settings import Settings
 
@@ -52,6 +53,7 @@ class HookState:
         algorithm: str = "auto",
         compression: str | None = None,
         error_feedback: bool | None = None,
+        overlap_forward: bool = False,
         staleness: int = 0,
         warmup_steps: int = 10,
         grad_scaler: GradScaler | None = None,
@@ -71,6 +73,7 @@ class HookState:
             algorithm=algorithm,
             compression=compression,
             error_feedback=error_feedback,
+            overlap_forward=overlap_forward,
             staleness=staleness,
             warmup_steps=warmup_steps,
             grad_scaler=grad_scaler,
@@ -89,7 +92,10 @@ class HookState:
         if (hook := self._hook) is None:
             return IdleReport() if self._is_idle else Report(self._loaded.steps)
         tuner = hook.tuner
-        return make_report(hook.steps, hook.recorder, hook.layout, tuner.plan, tuner.profile)
+        rows = []
+        if self._settings.overlap_forward and tuner.has_settled:
+            rows = overlap_rows(hook.recorder, tuner.plan, hook.objection_to_deferring)
+        return make_report(hook.steps, hook.recorder, hook.layout, tuner.plan, tuner.profile, rows)
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Writes the measurements and the plan, for `plan=PATH` and `bucketline simulate`."""
@@ -139,7 +145,7 @@ class HookState:
     def flush(self) -> None:
         """Waits for what is in flight, on a GPU too, and raises if it has failed.
 
-        The next step still delivers a pending gradient.
+        It applies deferred updates. The next step still delivers a stale gradient.
         """
         if self._hook is not None:
             self._hook.flush()

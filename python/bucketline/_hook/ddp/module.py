@@ -40,6 +40,7 @@ class DdpModule:
         }
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         reduced, sparse = ddp._build_params_for_reducer()
+        self.reduced: list[torch.Tensor] = reduced
         self.dense = [each for each, flag in zip(reduced, sparse, strict=True) if not flag]
         self.has_sparse = any(sparse)
 
@@ -66,6 +67,21 @@ class DdpModule:
     def first_step_with_final_buckets(self) -> int:
         static_graph, finds_unused = self._mode()
         return 2 if static_graph else 0 if finds_unused else 1
+
+    @property
+    def may_skip_parameters(self) -> bool:
+        return any(self._mode())
+
+    @property
+    def holders_of_a_parameter(self) -> int:
+        """Python, autograd and the reducer twice, which adds one more if it rebuilds buckets."""
+        return 4 if self.finds_unused else 5
+
+    def leaves_results_alone(self) -> bool:
+        """Whether nothing reads a bucket between DDP's own copy and the next backward pass."""
+        ddp = self.ddp
+        is_wrapped = getattr(ddp._comm_hooks[-1][0], "__module__", None) != "bucketline"
+        return not is_wrapped and (self.finds_unused or ddp._has_rebuilt_buckets)
 
     def _mode(self) -> tuple[bool, bool]:
         """Read anew while DDP lives, since `_set_static_graph()` changes it after it is built."""

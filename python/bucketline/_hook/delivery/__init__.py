@@ -10,6 +10,21 @@ from bucketline._hook.ddp.layout import Layout
 class Delivery:
     """The defaults are those of a delivery that keeps nothing from step to step."""
 
+    @property
+    def may_defer(self) -> bool:
+        """Whether the plan's deferred groups may go in halves. All ranks answer alike."""
+        return False
+
+    @property
+    def objection(self) -> str | None:
+        """What keeps it from deferring, for the report."""
+        return None
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether it has raised a failure of the communicator in the user's own code."""
+        return False
+
     def deliver(self, backward: Backward) -> None:
         """Completes the held futures, whose buckets have all been sent. It may block.
 
@@ -21,7 +36,13 @@ class Delivery:
         """By how many steps this one's gradients come late."""
         return 0
 
-    def begin_step(self) -> None:
+    def begin_forward(self, *, is_profiling: bool) -> None:
+        """Also of a pass without gradients."""
+
+    def end_forward(self, output: object) -> None:
+        """With what the model returned."""
+
+    def begin_step(self, *, is_profiling: bool) -> None:
         """Called before a step's first bucket, so it may wait only for earlier steps."""
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
@@ -36,6 +57,9 @@ class Delivery:
 
     def flush(self) -> None:
         """Settles what the last step left open. Nothing is in flight."""
+
+    def salvage(self) -> None:
+        """The communicator has failed. Leaves the user's objects fit to be saved."""
 
     def save(self, saved: Checkpoint, deadline: float) -> Checkpoint:
         """Adds its own state, and changes nothing. It waits for other ranks until `deadline`."""

@@ -18,6 +18,37 @@ class Transfer(NamedTuple):
     group: Group
     bytes: int  # before compression
     times: tuple[float, float] | None  # its start and end; known on the host only
+    half: str = "both"  # of an all-reduce: "first" is its reduce-scatter, "second" its all-gather
+
+
+class LateUpdate(NamedTuple):
+    """The wait for a deferred group of the step before, and then its update."""
+
+    start: Mark
+    arrival: Mark
+    end: Mark
+
+
+class ForcedWait(NamedTuple):
+    cause: str
+    place: str  # in the user's code
+    reach: float  # the share of the deferred bytes that had to arrive
+
+
+class WatchedForward(NamedTuple):
+    start: Mark
+    end: Mark
+    first_uses: dict[int, Mark]  # by id, of the parameters that can be deferred
+
+
+@dataclass(slots=True)
+class Deferral:
+    """What happened before a step's backward pass, with `overlap_forward`."""
+
+    late_updates: list[LateUpdate] = field(default_factory=list)
+    forced_waits: list[ForcedWait] = field(default_factory=list)
+    optimizer_steps: list[tuple[Mark, Mark]] = field(default_factory=list)
+    first_forward: WatchedForward | None = None  # while profiling
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +58,7 @@ class StepRecord:
     number: int
     start: Mark  # None if the step is not to be timed: the first, or one on a rank that has joined
     forward: tuple[Mark, Mark] | None  # the last forward pass, if DDP was called as a module
+    deferral: Deferral = field(default_factory=Deferral)
     staleness: int = 0
     plan: Plan | None = None
     ready: list[Mark] = field(default_factory=list)  # by bucket, while profiling
@@ -50,6 +82,7 @@ class Recorder:
         self._forward_start: Mark = None
         self._forward: tuple[Mark, Mark] | None = None
         self._processor_at_forward_end = 0.0
+        self.deferral = Deferral()  # of the coming step
 
     def begin_forward(self) -> None:
         self._forward_start = self.clock.now()
@@ -60,7 +93,8 @@ class Recorder:
             self._processor_at_forward_end = time.thread_time()
 
     def begin_step(self, number: int, *, is_timed: bool) -> StepRecord:
-        step = StepRecord(number, self._start if is_timed else None, self._forward)
+        step = StepRecord(number, self._start if is_timed else None, self._forward, self.deferral)
+        self.deferral = Deferral()
         self._start = self._forward_start = self._forward = None
         return step
 
@@ -106,5 +140,12 @@ class Recorder:
         seconds = self.clock.seconds
         return (
             statistics.median(seconds(step.start, step.end) for step in steps),
-            statistics.median(seconds(step.backward_end, step.end) for step in steps),
+            statistics.median(
+                seconds(step.backward_end, step.end) + self.late_wait(step) for step in steps
+            ),
         )
+
+    def late_wait(self, step: StepRecord) -> float:
+        """How long it waited for the deferred groups of the step before."""
+        updates = step.deferral.late_updates
+        return sum(self.clock.seconds(each.start, each.arrival) for each in updates)

@@ -1,6 +1,6 @@
 """What the hook tells the user."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bucketline import _planning, _text
@@ -36,6 +36,7 @@ class Report:
     bytes_per_step: int = 0
     bottleneck: str | None = None
     step_ms_with: Mapping[str, float] = field(default_factory=dict)
+    _rows: Sequence[tuple[str, str]] = field(default=(), repr=False)  # that only people read
 
     def __str__(self) -> str:
         if self.plan is None:
@@ -49,6 +50,7 @@ class Report:
             ("exposed", f"{_ms(self.exposed_ms)} a step spent waiting for gradients"),
             ("sent", f"{_text.size(self.bytes_per_step)} a step, in {collectives}"),
             ("bottleneck", self.bottleneck or "not known"),
+            *self._rows,
         ]
         for options, step in self.step_ms_with.items():
             speed_up = (self.predicted_step_ms or step) / step
@@ -72,7 +74,12 @@ class IdleReport(Report):
 
 
 def make_report(
-    steps: int, recorder: Recorder, layout: Layout, running: Plan, profile: Profile | None
+    steps: int,
+    recorder: Recorder,
+    layout: Layout,
+    running: Plan,
+    profile: Profile | None,
+    rows: Sequence[tuple[str, str]] = (),
 ) -> Report:
     """Describes the profile's plan, or until there is one the plan that is `running`."""
     if not layout:
@@ -106,6 +113,7 @@ def make_report(
         bytes_per_step=_planning.bytes_sent(plan, buckets),
         bottleneck=_bottleneck(prediction, measured, exposed) if prediction else None,
         step_ms_with={options: step * 1e3 for options, step in others.items()},
+        _rows=rows,
     )
 
 

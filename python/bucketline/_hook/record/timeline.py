@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from bucketline._hook.record.recorder import Recorder
 from bucketline._planning import COMPUTE_TRACK, Event, lane_track
 
+_KINDS = {"both": "all-reduce", "first": "reduce-scatter", "second": "all-gather"}
+
 
 def events(recorder: Recorder, rank: int) -> Iterator[Event]:
     """Times count from the start of the first step that was timed."""
@@ -24,8 +26,15 @@ def events(recorder: Recorder, rank: int) -> Iterator[Event]:
                 number = step.number - 1 if kind == "update" else step.number
                 yield Event(kind, COMPUTE_TRACK, moments[at], moments[at + 1], number, rank)
 
-        timed = [(each.times, each.group, each.bytes) for each in step.transfers if each.times]
-        for (start, end), group, size in sorted(timed, key=lambda each: each[0][1]):
+        for update in step.deferral.late_updates:
+            start, arrival, end = (recorder.clock.seconds(origin, mark) for mark in update)
+            yield Event("wait", COMPUTE_TRACK, start, arrival, step.number - 1, rank)
+            yield Event("update", COMPUTE_TRACK, arrival, end, step.number - 1, rank)
+
+        timed = [
+            (each.times, each.group, each.bytes, each.half) for each in step.transfers if each.times
+        ]
+        for (start, end), group, size, half in sorted(timed, key=lambda each: each[0][1]):
             # A blocking call is timed from outside, with its wait for the lane.
             start = max(start - origin, lane_free_at.get(group.lane, 0.0))
             end = lane_free_at[group.lane] = max(start, end - origin)
@@ -35,5 +44,5 @@ def events(recorder: Recorder, rank: int) -> Iterator[Event]:
                 "buckets": len(group.buckets),
             }
             yield Event(
-                "all-reduce", lane_track(group.lane), start, end, step.number, rank, "", details
+                _KINDS[half], lane_track(group.lane), start, end, step.number, rank, "", details
             )

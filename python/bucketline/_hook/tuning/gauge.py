@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -62,7 +63,28 @@ class JobGauge:
             dataclasses.replace(bucket, ready=moment - forward_end)
             for bucket, moment in zip(workload.buckets, ready, strict=True)
         )
-        return Workload(workload.model, buckets, forward=forward_end - rest, rest=rest)
+        timed = Workload(workload.model, buckets, forward=forward_end - rest, rest=rest)
+        return self._with_first_uses(timed) if self._settings.overlap_forward else timed
+
+    def _with_first_uses(self, workload: Workload) -> Workload:
+        """A bucket is needed when the first rank needs it, and may wait only if all agree."""
+        seconds, parameters = self._recorder.clock.seconds, self._module.parameters
+        keys = [
+            [id(parameters[each.name]) for each in bucket.parameters] for bucket in workload.buckets
+        ]
+        rows = [_first_uses(self._recorder.clock, step, keys) for step in self._alone]
+        # A step in which a bucket could not wait counts only if most are so.
+        own = [statistics.median_low(column) for column in zip(*rows, strict=True)]
+        steps = [step.deferral.optimizer_steps for step in self._alone]
+        update = statistics.median([sum(itertools.starmap(seconds, each)) for each in steps] or [0])
+        *moments, least = self._control.combine([*(own or [math.inf] * len(keys)), -update], "min")
+        buckets = tuple(
+            dataclasses.replace(
+                bucket, needed=min(moment, workload.forward) if moment >= 0 else None
+            )
+            for bucket, moment in zip(workload.buckets, moments, strict=True)
+        )
+        return dataclasses.replace(workload, buckets=buckets, update=min(-least, workload.rest))
 
     def time_network(self, workload: Workload, second_lane_from: float) -> Network:
         is_apart = self._settings.sends_parameters_apart
@@ -112,10 +134,23 @@ class JobGauge:
 
 
 def _moments(clock: Clock, step: StepRecord) -> list[float]:
-    marks = [*(step.forward or (step.start, step.start)), *step.ready]
+    # With accumulation it is the first forward pass that waits for deferred groups.
+    forward = step.deferral.first_forward or step.forward or (step.start, step.start)
+    marks = [*forward[:2], *step.ready]
     # What autograd does after the last bucket counts towards the rest of the step.
     tail = max(0.0, clock.seconds(marks[-1], step.backward_end))
     return [tail + max(0.0, clock.seconds(step.start, mark)) for mark in marks]
+
+
+def _first_uses(clock: Clock, step: StepRecord, keys: Sequence[Sequence[int]]) -> list[float]:
+    """For each bucket's parameters, by id. It is negative if one of them cannot be deferred."""
+    if step.deferral.first_forward is None:
+        return [-1.0] * len(keys)
+    start, _, marks = step.deferral.first_forward
+    return [
+        min(max(0.0, clock.seconds(start, marks[key])) if key in marks else -1.0 for key in bucket)
+        for bucket in keys
+    ]
 
 
 def _compare(

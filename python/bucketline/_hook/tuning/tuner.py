@@ -68,6 +68,7 @@ class Tuner:
         self._network = Network(gauge.ranks)
         self._has_timed_network = False
         self._staleness = 0  # of the next step
+        self._may_defer = False
         self._phase = _Phase.FIXED
         self._steps_left = 0
         self.lanes = lanes  # the most that a plan may use
@@ -78,6 +79,10 @@ class Tuner:
     def is_profiling(self) -> bool:
         return self._phase is _Phase.PROFILING
 
+    @property
+    def has_settled(self) -> bool:
+        return self._phase in (_Phase.WATCHING, _Phase.FIXED)
+
     def adopt(self, workload: Workload, staleness: int) -> None:
         """Starts over with other buckets, during the first step that has them."""
         self._workload, self._staleness, self.profile = workload, staleness, None
@@ -87,15 +92,15 @@ class Tuner:
             self._begin_profiling()
             self._steps_left += 1
 
-    def count_step(self, next_staleness: int) -> bool:
+    def count_step(self, next_staleness: int, may_defer: bool = False) -> bool:
         """Whether `revise` is due before the next step."""
-        self._staleness = next_staleness
+        self._staleness, self._may_defer = next_staleness, may_defer
         if self._phase is _Phase.FIXED:
             return False
         self._steps_left -= 1
         if self._phase is not _Phase.WATCHING:
             return self._steps_left == 0
-        return self.plan.staleness != next_staleness or self._has_drifted()
+        return self._is_outdated(self.plan) or self._has_drifted()
 
     def revise(self) -> None:
         """Moves on to the next phase. No gradients may be in flight."""
@@ -103,11 +108,14 @@ class Tuner:
             self._end_profiling()
         elif self._phase is _Phase.TRYING:
             self._end_trial()
-        elif self.plan.staleness != self._staleness:
+        elif self._is_outdated(self.plan):
             self._settle()
         else:
             _LOG.info("step times have changed; profiling again")
             self._begin_profiling()
+
+    def _is_outdated(self, plan: Plan) -> bool:
+        return plan.staleness != self._staleness or (plan.defers and not self._may_defer)
 
     def _has_drifted(self) -> bool:
         # The answer is read a step after the question, so that no rank waits for it.
@@ -167,7 +175,7 @@ class Tuner:
 
     def _settle(self) -> None:
         old = self.profile.plan if self.profile and self._network.spare_core else None
-        profile = self.profile = self._planned_by_rank_0(self.lanes, old)
+        profile = self.profile = self._planned_by_rank_0(self.lanes, old, defers=self._may_defer)
         self.plan = plan = profile.plan
 
         def predict() -> str:
@@ -187,12 +195,14 @@ class Tuner:
         )
         self._network = dataclasses.replace(self._network, interference=both)
 
-    def _planned_by_rank_0(self, lanes: int, old: Plan | None = None) -> Profile:
+    def _planned_by_rank_0(
+        self, lanes: int, old: Plan | None = None, *, defers: bool = False
+    ) -> Profile:
         workload, network = self._workload, self._network
 
         def make() -> str:
-            plan = self._make(str(self._settings.plan), network, lanes)
-            if old is not None and old.staleness == plan.staleness:
+            plan = self._make(str(self._settings.plan), network, lanes, defers=defers)
+            if old is not None and not self._is_outdated(old):
                 new_step, old_step = (
                     _planning.predict(workload, network, each).step for each in (plan, old)
                 )
@@ -201,7 +211,7 @@ class Tuner:
 
         return _planning.parse_profile(self._gauge.from_rank_0(make), "rank 0's profile")
 
-    def _make(self, name: str, network: Network, lanes: int) -> Plan:
+    def _make(self, name: str, network: Network, lanes: int, *, defers: bool = False) -> Plan:
         only = self._settings.only_algorithm(self._gauge.hosts)
         return _planning.make_plan(
             self._workload,
@@ -212,6 +222,9 @@ class Tuner:
             compression=self._settings.compression,
             staleness=self._staleness,
             slack=True,
+            overlap_forward=defers,
+            # Which part is gathered first must not decide how an element is rounded.
+            splits_groups=not self._settings.is_deterministic,
         )
 
     def _reuse(self, saved: Profile) -> None:
@@ -222,7 +235,12 @@ class Tuner:
             "" if saved.device == self._device else "auto"
         )
         groups = tuple(
-            _planning.Group(each.buckets, each.lane % self.lanes, algorithm or each.algorithm)
+            dataclasses.replace(
+                each,
+                lane=each.lane % self.lanes,
+                algorithm=algorithm or each.algorithm,
+                deferred=each.deferred if self._settings.overlap_forward else 0.0,
+            )
             for each in plan.groups
         )
         self.plan = Plan(plan.name, groups, self._settings.compression, self._settings.staleness)

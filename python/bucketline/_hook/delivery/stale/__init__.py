@@ -62,7 +62,7 @@ class Stale(Delivery):
         first = max(self._settings.warmup_steps, self._module.first_step_with_final_buckets)
         return int(step >= first or bool(self._pending.by_name))
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, is_profiling: bool) -> None:
         self._loop.note_pass()
         self._has_overflowed()
 
