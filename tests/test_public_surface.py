@@ -13,7 +13,10 @@ from bucketline._cli import make_parser
 from bucketline._hook.record.report import GroupReport
 
 ERRORS = {"Error", "PeerError", "MismatchError", "CollectiveTimeout"}
-COLLECTIVES = {"all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier"}
+COLLECTIVES = {
+    *("all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier"),
+    *("send", "recv", "gather", "scatter", "all_to_all"),
+}
 
 
 def public(names):
@@ -56,7 +59,10 @@ def test_options_are_keyword_only():
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     }
-    assert positional == {"self", "tensors", "output", "input", "module", "ddp", "process_group"}
+    assert positional == {
+        *("self", "tensors", "output", "input", "module", "ddp", "process_group"),
+        *("dst", "src", "tag", "root", "input_sizes", "output_sizes"),
+    }
 
 
 def test_a_flag_cannot_be_abbreviated(capsys):
