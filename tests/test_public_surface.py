@@ -32,7 +32,7 @@ def test_modules_and_names():
     assert modules_of(bucketline.integrations) == {"lightning", "transformers"}
     assert public(vars(bucketline)) <= {*bucketline.__all__, "integrations"}
     hook = {"wrap", "attach", "state_of", "HookState", "comm_hook"}
-    assert set(bucketline.__all__) == {"Communicator", *hook, *ERRORS}
+    assert set(bucketline.__all__) == {"Communicator", "record_trace", *hook, *ERRORS}
 
 
 def test_methods_and_fields():

@@ -80,7 +80,7 @@ def fit(
     byte_scale = min(1.0, max_gbit / gbit)
     scaled = [
         Layer(name, forward * time_scale, backward * time_scale, 4 * round(size * byte_scale / 4))
-        for name, forward, backward, size in layers
+        for name, forward, backward, size, _ in layers
     ]
     gbit = min(gbit, max_gbit)
     return Scenario(

@@ -1,12 +1,19 @@
-"""The models behind bench/traces. Each function returns a model, and a way to get its loss."""
+"""The models behind bench/traces. Each function returns a model, and a way to get its loss.
 
+python -m bench.workloads.trace_models FOLDER    # records them all, on one thread
+"""
+
+import argparse
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, relu
+
+import bucketline
 
 Recordable = tuple[nn.Module, Callable[[], torch.Tensor]]
 
@@ -78,3 +85,21 @@ class _Residual(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return relu(self.second(relu(self.first(x))) + self.shortcut(x))
+
+
+def _record(make: Callable[[], Recordable], folder: Path) -> None:
+    model, loss = make()
+    bucketline.record_trace(model, lambda: loss().backward(), folder / f"{make.__name__}.csv")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Records the traces of bench's models.")
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    torch.set_num_threads(1)
+    for make in (transformer, resnet, lstm):
+        _record(make, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,7 @@ from bucketline._errors import CollectiveTimeout, Error, MismatchError, PeerErro
 if _typing.TYPE_CHECKING:
     from bucketline._comm.communicator import Communicator
     from bucketline._hook import HookState, attach, comm_hook, state_of, wrap
+    from bucketline._tracing import record_trace
 
 __version__ = "0.2.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "PeerError",
     "attach",
     "comm_hook",
+    "record_trace",
     "state_of",
     "wrap",
 ]
@@ -29,7 +31,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "_comm.communicator" if name == "Communicator" else "_hook"
+    module = {"Communicator": "_comm.communicator", "record_trace": "_tracing"}.get(name, "_hook")
     globals()[name] = getattr(_importlib.import_module(f"bucketline.{module}"), name)
     return globals()[name]
 

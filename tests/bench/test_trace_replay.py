@@ -3,12 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.harness import replay
-from bench.workloads import record_trace
 from bucketline._planning.formats.trace_file import Layer, load_layers
 from ranks import run_ranks
 
@@ -40,22 +38,6 @@ def test_a_replay_checks_its_gradients_and_does_not_hide_a_blocking_hook():
     for plain, blocked in run_ranks(2, replay_with_and_without_reducing):
         assert plain >= 0.06
         assert blocked >= 0.06 + 0.03 + 0.02
-
-
-def test_the_recorder_puts_time_and_bytes_on_the_right_layer(tmp_path):
-    class Slow(nn.Module):
-        def forward(self, x):
-            time.sleep(0.01)
-            x.register_hook(lambda _: time.sleep(0.02))
-            return x
-
-    model = nn.Sequential(nn.Linear(2, 3), Slow(), nn.Linear(3, 1))
-    record_trace.save(
-        record_trace.record(model, lambda: model(torch.ones(2)).sum(), 1), tmp_path / "t.csv"
-    )
-    first, second = load_layers(tmp_path / "t.csv")
-    assert (first.name, first.bytes, second.name, second.bytes) == ("0", 36, "2", 16)
-    assert first.forward >= 0.01 and first.backward >= 0.02
 
 
 def test_the_shipped_traces_match_their_models():

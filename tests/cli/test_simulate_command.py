@@ -1,5 +1,8 @@
+import bz2
 import dataclasses
+import gzip
 import json
+import lzma
 import subprocess
 import sys
 
@@ -93,9 +96,74 @@ def test_a_profile_without_a_spare_core(simulate, tmp_path):
         assert steps["auto"] < steps["single"]
 
 
+def test_overlap_with_the_next_forward_pass(simulate, tmp_path):
+    plain = simulate(TRACE, "--gbit 2.5 --json")
+    result = simulate(TRACE, f"--gbit 2.5 --overlap-forward --timeline {tmp_path}/t.json --json")
+    step = result["step_ms"]["auto"]
+    assert result["forward_bound_ms"] < step < result["hook_bound_ms"]
+    assert step == approx(plain["step_ms_with"]["overlap_forward=True"])
+    assert result["step_ms"]["ddp"] == plain["step_ms"]["ddp"]
+    assert plain["hidden_ms"] == 0 < result["hidden_ms"]
+    assert any(group["deferred"] for group in result["groups"])
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {"reduce-scatter", "all-gather"} <= {event.get("cat") for event in events}
+
+
+def test_first_uses_that_a_profile_lacks_are_called_estimates(simulate):
+    result = simulate(PROFILE, "--overlap-forward --json")
+    assert result["hidden_ms"] > 0 and "estimates" in result["notes"][0]
+    assert simulate(TRACE, "--overlap-forward --json")["notes"] == []
+
+
+def test_a_faster_device(simulate):
+    result = simulate(PROFILE, "--compute-scale 0.1 --update-ms 2 --json")
+    assert result["compute_ms"] == approx(0.8 + 1.6 + 2)
+    assert result["compute_times"] == "those of profile-v1.json, measured on cpu, multiplied by 0.1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "arguments"),
+    [
+        ("--gbit 2.5", "yes", "model, overlap_forward=True"),
+        ("--gbit 0.2 --ranks 8 --ranks-per-host 4", "yes", "model"),
+        ("--gbit 8", "as-tuned-ddp", "model"),
+        ("--gbit 0.1", "with-changed-gradients", 'model, compression="int8"'),
+        ("--network NVLink", "no", None),
+        ("--network NVLink --compression int8", "no", None),
+        ("--ranks 1", "no", None),
+    ],
+)
+def test_the_verdict(simulate, flags, answer, arguments):
+    found = simulate(TRACE, f"{flags} --json")["verdict"]
+    line = arguments and f"model = bucketline.wrap({arguments})"
+    assert (found["answer"], found["line"]) == (answer, line)
+    assert (line or "Keep DistributedDataParallel") in simulate(TRACE, flags).split("\n\n")[0]
+
+
+def test_the_verdicts_rivals(simulate):
+    result = simulate(TRACE, "--startup-us 0 --ns-per-byte 4 --json")
+    found, steps = result["verdict"], result["step_ms"]
+    at_twice_the_rate = simulate(TRACE, "--startup-us 0 --ns-per-byte 2 --json")["step_ms"]
+    assert found["stock_ddp_ms"] == steps["ddp"]
+    assert found["fp16_hook_ms"] == approx(at_twice_the_rate["ddp"])
+    assert steps["wfbp"] - 1e-6 <= found["best_bucket_size_ms"] < steps["ddp"]
+
+
+def test_an_option_that_gains_nothing_is_to_be_turned_off(simulate):
+    assert "Turn it off: compression=None" in simulate(TRACE, "--network NVLink --compression int8")
+
+
+def test_ranks_that_do_not_fill_the_last_host(simulate):
+    results = simulate(TRACE, "--ranks 3,6,8 --ranks-per-host 4 --json")
+    (few,), (ragged,), none = (each["notes"] for each in results)
+    assert "fit on one host" in few and not none
+    assert ragged == "6 ranks do not fill the last host: it has 2 where the others have 4."
+    assert ragged in simulate(TRACE, "--ranks 6,8 --ranks-per-host 4")
+
+
 def test_the_text_names_the_bottleneck_and_the_remedies(simulate):
     text = simulate(TRACE, "--ranks 2,8 --network 1GbE")
-    for words in ("hook bound", "Critical path: forward", "the link's bandwidth", "staleness=1: "):
+    for words in ("hook bound", "Critical path: forward", "link's bandwidth", "overlap_forward"):
         assert words in text
     assert "staleness" not in simulate(TRACE, "--network NVLink")
 
@@ -127,6 +195,8 @@ def test_the_plot_and_the_timeline(simulate, tmp_path, ranks, name, mark):
         (f"{TRACE} --startup-us 5", "go together"),
         (f"{TRACE} --host-network NVLink", "needs --ranks-per-host"),
         (f"{TRACE} --ranks 1 --stragglers 2,2", "2 stragglers for 1 rank"),
+        (f"{TRACE} --overlap-forward --staleness 1", "does not go with"),
+        (f"{TRACE} --compute-scale 0", "--compute-scale: needs a number"),
         (f"{TRACE} --plot picture.doc", "use .png"),
         (f"{TRACE} --timeline no/such/folder.json", "no/such/folder.json: No such file"),
     ],
@@ -139,6 +209,30 @@ def test_a_mistake_gets_one_line(capsys, arguments, message):
     printed = capsys.readouterr()
     assert status != 0 and not printed.out
     assert message in printed.err and printed.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.pt.trace.json.gz", gzip.compress(b"{}"), "compressed with gzip; unpack it"),
+        ("t.csv.xz", lzma.compress(b"a,b"), "compressed with xz"),
+        ("t.csv.bz2", bz2.compress(b"a,b"), "compressed with bzip2"),
+        ("model.pt", b"PK\x03\x04\0\0archive/data.pkl", "a file of torch.save"),
+        ("t.nsys-rep", b"NVIDIA Tegra Profiler Report\0\0\1", "not a text file"),
+        (
+            "t.json",
+            b'{"schemaVersion": 1, "traceEvents": [{"a": 1, "a": 2}]}',
+            "a profiler's trace",
+        ),
+        ("t.trace", b'[\n{"name": "aten::mm", "ph": "X"}]', "a profiler's trace"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_told_what_to_record(tmp_path, capsys, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    assert main(["simulate", str(tmp_path / name)]) == 2
+    printed = capsys.readouterr().err
+    assert message in printed and "record_trace" in printed and "spreadsheet" not in printed
 
 
 def test_the_trace_is_never_overwritten(tmp_path, capsys):

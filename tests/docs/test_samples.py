@@ -14,8 +14,10 @@ from bucketline._cli import main, make_parser
 from manual import PAGES, ROOT, samples
 from ranks import run_python, run_ranks
 
+WALK_THROUGH = ROOT / "docs" / "will-it-help.md"
+OTHERS = [page for page in PAGES if page != WALK_THROUGH]
 # The samples of frameworks.md run in tests/integrations.
-WITH_PYTHON = [page for page in PAGES if samples(page.read_text()) and page.stem != "frameworks"]
+WITH_PYTHON = [page for page in OTHERS if samples(page.read_text()) and page.stem != "frameworks"]
 COMMAND = re.compile(r"^(?:\$ |  )?(?:torchrun .*-m )?bucketline (.*?)(?: +#.*)?$", re.MULTILINE)
 PAGE_OF = {"bench": "cli.md", "info": "cli.md", "simulate": "simulator.md"}
 
@@ -47,7 +49,7 @@ def _help_of(command, capsys):
 
 
 def _commands_in_the_manual():
-    blocks = [block for page in PAGES for block in samples(page.read_text(), "sh|console")]
+    blocks = [block for page in OTHERS for block in samples(page.read_text(), "sh|console")]
     return sorted({line for block in blocks for line in COMMAND.findall(block)})
 
 
@@ -60,11 +62,24 @@ def test_commands_run(line):
     assert done.stdout
 
 
-def test_the_simulators_sample_shows_what_it_prints(capsys, monkeypatch):
-    (sample,) = samples((ROOT / "docs" / "simulator.md").read_text(), "console")
+def test_the_walk_throughs_commands_read_what_its_samples_wrote(tmp_path, capsys, monkeypatch):
+    run_ranks(2, _run_samples, WALK_THROUGH, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    lines = COMMAND.findall("".join(samples(WALK_THROUGH.read_text(), "sh")))
+    assert len(lines) >= 3
+    for line in lines:
+        assert main(shlex.split(line)) == 0
+        assert re.match(r"On \d+ ranks, Bucketline ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", ["simulator.md", WALK_THROUGH.name])
+def test_the_simulators_sample_shows_what_it_prints(page, capsys, monkeypatch):
+    """A sample that ends with `...` shows the beginning."""
+    (sample,) = samples((ROOT / "docs" / page).read_text(), "console")
     monkeypatch.chdir(ROOT)
     assert main(shlex.split(COMMAND.match(sample)[1])) == 0
-    assert capsys.readouterr().out == sample.partition("\n")[2]
+    shown, is_cut, _ = sample.partition("\n")[2].partition("...\n")
+    assert capsys.readouterr().out[: len(shown) if is_cut else None] == shown
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in PAGE_OF)], ids=" ".join)

@@ -1,12 +1,14 @@
 """Predict step times from a profile or a layer trace, for any ranks and network.
 
 examples:
-  bucketline simulate profile.json
+  bucketline simulate layers.csv --ranks 16 --ranks-per-host 8 --network 25GbE --compute-scale 0.05
+  bucketline simulate profile.json --overlap-forward
   bucketline simulate profile.json --ranks 2,4,8,64 --network 25GbE --plot scaling.png
   bucketline simulate layers.csv --ranks 4 --gbit 1 --latency-us 50 --compression int8 --staleness 1
   bucketline simulate layers.csv --ranks 16 --startup-us 972 --ns-per-byte 1.97 --json
 
 A layer trace is a CSV file of name,forward_ms,backward_ms,bytes, in forward order.
+bucketline.record_trace(model, step, path) records one.
 """
 
 import argparse
@@ -34,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=2,
         metavar="N",
         help="the most that a plan may use (default: 2)",
+    )
+    parser.add_argument(
+        "--overlap-forward",
+        action="store_true",
+        help="let all-gathers run during the next forward pass (default: as in the profile)",
     )
     parser.add_argument("--compression", choices=("none", *CODECS), help="(default: the profile's)")
     parser.add_argument("--staleness", type=int, choices=(0, 1), help="(default: the profile's)")
@@ -71,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each F, one rank computes F times as long",
     )
     for flag, metavar, lowest, meaning in (
+        ("--compute-scale", "F", 1e-6, "multiply the compute times; 0.1 is ten times as fast"),
         ("--read-ms", "T", 0, "reading one batch (default: 0)"),
         ("--copy-ms", "T", 0, "copying one batch to the device (default: 0)"),
         ("--update-ms", "T", 0, "the rest of the step (default: the profile's, or 0)"),
@@ -81,7 +89,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that the other commands do not wait for numpy.
-    from bucketline._cli.simulate_output import as_json, as_text
+    from bucketline._cli.simulate_json import as_json
+    from bucketline._cli.simulate_output import as_text
     from bucketline._cli.simulate_setup import set_up
     from bucketline._planning import save_timeline
     from bucketline._planning.planners.comparison import compare
@@ -99,12 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
         progress.show(f"simulating {network.ranks:,} ranks ({number} of {len(setup.networks)})")
         comparisons.append(
             compare(
-                setup.workload,
-                network,
-                setup.hosts,
-                lanes=arguments.lanes,
-                compression=setup.compression,
-                staleness=setup.staleness,
+                setup.workload, network, setup.hosts, lanes=arguments.lanes, options=setup.options
             )
         )
     if arguments.timeline is not None:
@@ -113,10 +117,14 @@ def run(arguments: argparse.Namespace) -> int:
         title = f"{setup.workload.model}, simulated on {setup.conditions}"
         plots.save_plot(comparisons, title, arguments.plot)
     if arguments.json:
-        results = [as_json(comparison) for comparison in comparisons]
+        results = []
+        for comparison in comparisons:
+            progress.show(f"trying other options on {comparison.network.ranks:,} ranks")
+            results.append(as_json(comparison, setup))
         text = json.dumps(results if len(results) > 1 else results[0], indent=2)
     else:
-        text = as_text(comparisons, setup.conditions)
+        progress.show("trying other options")
+        text = as_text(comparisons, setup)
     progress.clear()
     print(text)
     return 0

@@ -1,80 +1,103 @@
-"""The results of `bucketline simulate`, as text and as JSON."""
+"""The results of `bucketline simulate`, as text."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from bucketline import _text
-from bucketline._planning import Prediction, what_would_help
+from bucketline._cli.simulate_setup import Setup
+from bucketline._planning import Prediction
+from bucketline._planning.planners.advice import DEFAULTS, Options
 from bucketline._planning.planners.comparison import Comparison
+from bucketline._planning.planners.verdict import verdict
 
 _GROUPS_LISTED = 12
+_ANSWERS = {
+    "yes": "Bucketline helps, and trains the same model",
+    "as-tuned-ddp": "Bucketline helps, but stock DDP with its best bucket size does about as well",
+    "with-changed-gradients": "Bucketline helps with options that change the gradients",
+    "no": "Bucketline gains too little to be worth adopting for speed",
+}
 
 
-def as_json(comparison: Comparison) -> dict[str, Any]:
-    def by_plan(read: Callable[[Prediction], float]) -> dict[str, float]:
-        return {name: read(each) for name, each in comparison.predictions.items()}
-
-    auto, buckets = comparison.auto, comparison.workload.buckets
-    return {
-        "ranks": comparison.network.ranks,
-        "step_ms": by_plan(lambda each: _ms(each.step)),
-        "exposed_ms": by_plan(lambda each: _ms(each.exposed)),
-        "efficiency": by_plan(lambda each: round(each.efficiency, 6)),
-        "collectives": by_plan(lambda each: each.collectives),
-        "compute_ms": _ms(auto.compute),
-        "hook_bound_ms": _ms(auto.hook_bound),
-        "limit_ms": _ms(auto.limit),
-        "bottleneck": auto.bottleneck,
-        "critical_path": [{"kind": kind, "ms": _ms(time)} for kind, time in auto.critical_path],
-        "groups": [
-            {
-                "buckets": group.buckets,
-                "bytes": group.bytes(buckets),
-                "lane": group.lane,
-                "algorithm": group.algorithm,
-            }
-            for group in comparison.plans["auto"].groups
-        ],
-    }
-
-
-def as_text(comparisons: Sequence[Comparison], conditions: str) -> str:
+def as_text(comparisons: Sequence[Comparison], setup: Setup) -> str:
     last = comparisons[-1]
-    workload = last.workload
-    lines = [
+    ranks = last.network.ranks
+    parts = [_verdict(last), _conditions(comparisons, setup)]
+    if last.what_ifs:
+        parts.append(["With other options:", *_what_ifs(last)])
+    if len(comparisons) > 1:
+        heading = "Step time in ms, and the scaling efficiency of auto:"
+        parts.append([heading, *_scaling(comparisons)])
+    parts.append([f"The plans on {_text.count(ranks, 'rank')}:", *_plans(last)])
+    if ranks > 1:
+        parts.append(["The groups of auto:", *_groups(last)])
+    parts.append(_causes(last.auto))
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _verdict(comparison: Comparison) -> list[str]:
+    found = verdict(comparison)
+    rows = [["", "step ms", "Bucketline's gain"], ["Bucketline", _time(found.step), ""]]
+    for name, step in comparison.rivals.by_name.items():
+        rows.append([name, _time(step), _gain(step, found.step)])
+    ranks = _text.count(comparison.network.ranks, "rank")
+    advice = f"Write: {found.line}" if found.line else "Keep DistributedDataParallel(model)."
+    return [f"On {ranks}, {_ANSWERS[found.answer]}.", *_text.table(rows), advice]
+
+
+def _conditions(comparisons: Sequence[Comparison], setup: Setup) -> list[str]:
+    workload = setup.workload
+    notes = (note for each in comparisons for note in setup.notes(each.network.ranks))
+    return [
         f"{workload.model}: {_text.size(workload.bytes)} of gradients in {len(workload.buckets):,} "
         f"{'layers' if workload.forward_by_bucket else 'buckets'}; forward "
         f"{_time(workload.forward)} ms, backward {_time(workload.backward)} ms, "
         f"update {_time(workload.rest)} ms",
-        f"Simulated on {conditions}",
-        "",
+        f"Compute times are {setup.compute_times}",
+        f"Simulated on {setup.conditions}",
+        *dict.fromkeys(notes),
     ]
-    if len(comparisons) > 1:
-        lines += [
-            "Step time in ms, and the scaling efficiency of auto:",
-            *_scaling(comparisons),
-            "",
-        ]
-    ranks = last.network.ranks
-    lines += [f"On {_text.count(ranks, 'rank')}:", *_plans(last), ""]
-    if ranks > 1:
-        lines += ["The groups of auto:", *_groups(last), ""]
-    path = ", ".join(f"{kind} {_time(seconds)} ms" for kind, seconds in last.auto.critical_path)
-    lines += [f"Critical path: {path or 'empty'}", f"Bottleneck: {last.auto.bottleneck}"]
-    if last.auto.wire_bound:
-        others = what_would_help(workload, last.network, last.plans["auto"], last.hosts)
-        for options, step in others.items():
-            lines.append(
-                f"  with {options}: {_time(step)} ms, {last.auto.step / step:.2f}x as fast"
-            )
-    return "\n".join(lines)
+
+
+def _what_ifs(comparison: Comparison) -> list[str]:
+    def row(options: Options, step: float) -> list[str]:
+        gain = _gain(comparison.rivals.stock, step)
+        kind = "stale" if options.staleness else "exact" if options.is_exact else "rounded"
+        return [options.written_after(DEFAULTS) or "none", _time(step), gain, kind]
+
+    steps = {comparison.options: comparison.auto.step, **comparison.alternatives}
+    rows = [["options", "step ms", "gain over stock DDP", "gradients"]]
+    lines = _text.table(rows + [row(*each) for each in steps.items()])
+    if comparison.removal:
+        change = comparison.removal.options.written_after(comparison.options)
+        lines.append(f"An option changes the gradients and gains nothing. Turn it off: {change}")
+    return lines
+
+
+def _causes(auto: Prediction) -> list[str]:
+    path = ", ".join(f"{kind} {_time(seconds)} ms" for kind, seconds in _merged(auto))
+    lines = [f"Critical path: {path or 'empty'}", f"Bottleneck: {auto.bottleneck}"]
+    if auto.hidden:
+        lines.append(f"Hidden behind the next step: {_time(auto.hidden)} ms of all-gathers")
+    return lines
+
+
+def _merged(auto: Prediction) -> list[tuple[str, float]]:
+    """Each kind once, since deferred groups make them alternate many times."""
+    seconds: dict[str, float] = {}
+    for kind, part in auto.critical_path:
+        seconds[kind] = seconds.get(kind, 0.0) + part
+    return list(seconds.items())
+
+
+def _bounds(auto: Prediction) -> dict[str, float]:
+    return {"hook bound": auto.hook_bound, "forward bound": auto.forward_bound, "limit": auto.limit}
 
 
 def _scaling(comparisons: Sequence[Comparison]) -> list[str]:
-    rows = [["ranks", *comparisons[0].predictions, "hook bound", "limit", "efficiency"]]
+    rows = [["ranks", *comparisons[0].predictions, *_bounds(comparisons[0].auto), "efficiency"]]
     for each in comparisons:
         steps = [prediction.step for prediction in each.predictions.values()]
-        times = map(_time, (*steps, each.auto.hook_bound, each.auto.limit))
+        times = map(_time, (*steps, *_bounds(each.auto).values()))
         rows.append([f"{each.network.ranks:,}", *times, f"{each.auto.efficiency:.0%}"])
     return _text.table(rows)
 
@@ -85,23 +108,25 @@ def _plans(comparison: Comparison) -> list[str]:
         times = _time(each.step), _time(each.exposed)
         rows.append([name, *times, f"{each.efficiency:.0%}", f"{each.collectives:,}"])
     auto = comparison.auto
-    for name, step in (("hook bound", auto.hook_bound), ("limit", auto.limit)):
+    for name, step in _bounds(auto).items():
         rows.append([name, _time(step), _time(step - auto.compute), "", ""])
     return _text.table(rows)
 
 
 def _groups(comparison: Comparison) -> list[str]:
-    buckets, groups = comparison.workload.buckets, comparison.plans["auto"].groups
-    rows = [["leaves after", "at ms", "size", "lane", "algorithm"]]
+    buckets, plan = comparison.workload.buckets, comparison.plans["auto"]
+    groups = plan.groups
+    rows = [["leaves after", "at ms", "size", "lane", "algorithm"] + ["deferred"] * plan.defers]
     for group in groups[:_GROUPS_LISTED]:
         last, size = buckets[group.buckets[-1]], _text.size(group.bytes(buckets))
         rows.append([last.name, _time(last.ready), size, str(group.lane), group.algorithm])
+        rows[-1] += [f"{group.deferred:.0%}"] * plan.defers
     left_out = len(groups) - _GROUPS_LISTED
     return _text.table(rows) + [f"  and {left_out:,} more, which --json lists"] * (left_out > 0)
 
 
-def _ms(seconds: float) -> float:
-    return round(seconds * 1e3, 9)
+def _gain(theirs: float, ours: float) -> str:
+    return f"{theirs / ours if ours else 1:.2f}x"
 
 
 def _time(seconds: float) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from typing import NamedTuple
 from bucketline import _text
 from bucketline._planning import Network, Profile, Workload, parse_profile
 from bucketline._planning.formats.files import read_text
-from bucketline._planning.formats.trace_file import parse_layers, workload_of
+from bucketline._planning.formats.trace_file import device_of, parse_layers, workload_of
 from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.links import LINKS, Link, linear_network, link_behind, link_network
+from bucketline._planning.planners.advice import DEFAULTS, Options
 
+_JSON = re.compile(r"\s*(\[\s*)?\{")
 _DEFAULT_RANKS = 4
 _DEFAULT_LINK = "10GbE"
 _DEFAULT_LATENCY_US = 25.0
@@ -23,39 +26,87 @@ class Setup(NamedTuple):
     workload: Workload
     networks: list[Network]  # one for each number of ranks
     hosts: Hosts
-    compression: str | None
-    staleness: int
+    options: Options
     conditions: str  # the network and the options, in words
+    compute_times: str  # whose they are, in words
+    estimates_first_uses: bool
+
+    def notes(self, ranks: int) -> list[str]:
+        """What the reader of the results for so many ranks might not expect."""
+        notes, per_host = [], self.hosts.ranks_per_host
+        if 1 < ranks <= per_host:
+            notes.append(
+                f"All {ranks:,} ranks fit on one host, so none uses the link between hosts."
+            )
+        elif ranks > 1 and ranks % per_host:
+            notes.append(
+                f"{ranks:,} ranks do not fill the last host: it has {ranks % per_host:,} "
+                f"where the others have {per_host:,}."
+            )
+        if self.estimates_first_uses:
+            notes.append(
+                "The profile does not say when parameters are first used, so the figures for "
+                "overlap_forward are estimates."
+            )
+        return notes
+
+
+class _Source(NamedTuple):
+    workload: Workload
+    profile: Profile | None
+    device: str | None  # its type, and then any words that tell which it was
 
 
 def set_up(arguments: argparse.Namespace) -> Setup:
     _check_flags(arguments)
-    workload, profile = _load(arguments.trace)
-    if arguments.update_ms is not None:
-        # What a trace has there is the backward pass of layers without gradients.
-        rest = arguments.update_ms / 1e3 + (0 if profile else workload.rest)
-        workload = dataclasses.replace(workload, rest=rest)
+    source = _load(arguments.trace)
+    profile, scale = source.profile, arguments.compute_scale or 1.0
+    workload = _with_update(source.workload.slowed(scale), arguments.update_ms, profile)
 
     ranks = arguments.ranks or (profile.network.ranks if profile else _DEFAULT_RANKS,)
     if len(arguments.stragglers) > max(ranks):
         most = _text.count(max(ranks), "rank")
         raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {most}")
-    network_of, conditions = _network_model(arguments, profile, ranks)
+    # It decides what encoding costs. A device that is faster or unknown is taken for a GPU.
+    is_cpu = scale >= 1 and (source.device or "").casefold().startswith("cpu")
+    network_of, conditions = _network_model(arguments, profile, ranks, "cpu" if is_cpu else "cuda")
     networks = [network_of(count) for count in ranks]
     if arguments.compute_slowdown is not None:
         networks = [_slowing_compute(each, arguments.compute_slowdown) for each in networks]
 
-    compression = arguments.compression or (profile.plan.compression if profile else None)
-    compression = None if compression == "none" else compression
-    staleness = arguments.staleness
-    if staleness is None:
-        staleness = profile.plan.staleness if profile else 0
-    conditions += f", with {compression} compression" if compression else ""
-    conditions += ", with staleness 1" if staleness else ""
+    options = _options(arguments, Options.of(profile.plan) if profile else DEFAULTS)
+    conditions += "" if options == DEFAULTS else f", with {options.written_after(DEFAULTS)}"
+    whose = (
+        f"measured on {source.device}" if source.device else "from a device that it does not name"
+    )
+    compute_times = f"those of {Path(arguments.trace).name}, {whose}"
+    compute_times += "" if scale == 1 else f", multiplied by {scale:g}"
 
     read, copy = ((ms or 0) / 1e3 for ms in (arguments.read_ms, arguments.copy_ms))
     hosts = Hosts(arguments.ranks_per_host, arguments.stragglers, read, copy)
-    return Setup(workload, networks, hosts, compression, staleness, conditions)
+    estimates = not workload.knows_first_uses
+    workload = workload.with_first_uses()
+    return Setup(workload, networks, hosts, options, conditions, compute_times, estimates)
+
+
+def _with_update(workload: Workload, update_ms: float | None, profile: Profile | None) -> Workload:
+    if update_ms is None:
+        return workload
+    # What a trace has there is the backward pass of layers without gradients.
+    rest = update_ms / 1e3 + (0 if profile else workload.rest)
+    return dataclasses.replace(workload, rest=rest, update=update_ms / 1e3)
+
+
+def _options(arguments: argparse.Namespace, saved: Options) -> Options:
+    """A flag for staleness or for overlap sets aside the profile's choice of the other."""
+    if arguments.overlap_forward and arguments.staleness:
+        raise ValueError("--overlap-forward does not go with --staleness 1")
+    compression = arguments.compression or saved.compression
+    staleness = arguments.staleness
+    if staleness is None:
+        staleness = 0 if arguments.overlap_forward else saved.staleness
+    overlap = arguments.overlap_forward or (saved.overlap_forward and not staleness)
+    return Options(overlap, None if compression == "none" else compression, staleness)
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -77,24 +128,25 @@ def _check_flags(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{output}: writing this would overwrite the trace")
 
 
-def _load(path: str) -> tuple[Workload, Profile | None]:
+def _load(path: str) -> _Source:
     try:
         text = read_text(path)
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}") from None
-    if text.lstrip().startswith("{") or Path(path).suffix.lower() == ".json":
+    device = device_of(text)
+    if _JSON.match(text) or (Path(path).suffix.lower() == ".json" and device is None):
         profile = parse_profile(text, path)
-        return profile.workload, profile
-    return workload_of(parse_layers(text, path), Path(path).stem), None
+        return _Source(profile.workload, profile, profile.device)
+    return _Source(workload_of(parse_layers(text, path), Path(path).stem), None, device)
 
 
 def _network_model(
-    arguments: argparse.Namespace, profile: Profile | None, ranks: tuple[int, ...]
+    arguments: argparse.Namespace, profile: Profile | None, ranks: tuple[int, ...], device: str
 ) -> tuple[Callable[[int], Network], str]:
     if arguments.startup_us is not None:
         startup, per_byte = arguments.startup_us * 1e-6, arguments.ns_per_byte * 1e-9
         words = f"all-reduces of {arguments.startup_us:g} us + {arguments.ns_per_byte:g} ns a byte"
-        return lambda count: linear_network(count, startup, per_byte), words
+        return lambda count: linear_network(count, startup, per_byte, device), words
 
     per_host = arguments.ranks_per_host
     local_name, local = _named_link("--host-network", arguments.host_network or "PCIe")
@@ -109,7 +161,7 @@ def _network_model(
         words = f"{name} ({link})"
     else:
         return _profiled_model(arguments.trace, profile.network, ranks, per_host, local, layout)
-    return lambda count: link_network(count, link, per_host, local), words + layout
+    return lambda count: link_network(count, link, per_host, local, device), words + layout
 
 
 def _profiled_model(
@@ -127,7 +179,7 @@ def _profiled_model(
     def network_of(count: int) -> Network:
         if count == measured.ranks and is_as_measured:
             return measured
-        modelled = link_network(count, link, per_host, local)
+        modelled = link_network(count, link, per_host, local, measured.device)
         if count == 1:
             return modelled
         return dataclasses.replace(

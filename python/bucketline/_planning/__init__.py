@@ -18,19 +18,21 @@ from bucketline._planning.model.profile import Profile
 from bucketline._planning.model.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline._planning.model.workload import Bucket, Parameter, Workload
 from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
-from bucketline._planning.planners.comparison import what_would_help
+from bucketline._planning.planners.advice import Advisor, Options, what_would_help
 from bucketline._planning.simulator.prediction import Prediction, predict
 
 __all__ = [
     "COMPUTE_TRACK",
     "PLAN_NAMES",
     "STOCK_DDP",
+    "Advisor",
     "Bucket",
     "Curve",
     "Event",
     "Group",
     "Interference",
     "Network",
+    "Options",
     "Parameter",
     "Plan",
     "Prediction",

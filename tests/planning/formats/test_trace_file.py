@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bucketline._planning.formats.trace_file import Layer, load_layers, load_trace, parse_layers
+from bucketline._planning.formats.trace_file import (
+    Layer,
+    device_of,
+    load_layers,
+    load_trace,
+    parse_layers,
+    save_layers,
+)
 from planning.cases import SAMPLES
 
 CLEAN = (SAMPLES / "layers.csv").read_text()
@@ -83,6 +90,17 @@ def test_letters_and_separators_beyond_ascii(tmp_path, encoding):
     assert load(tmp_path, content) == [Layer("Größe €", 0.001, 0.002, 4000)]
 
 
+def test_dtypes_and_the_device_survive_a_spreadsheet(tmp_path):
+    layers = [Layer("a, b", 0.001, 0.002, 8, "bfloat16"), Layer("c", 0.003, 0.004, 16)]
+    save_layers(layers, "cuda (Big, fast)", tmp_path / "saved.csv")
+    saved = (tmp_path / "saved.csv").read_text()
+    edited = saved.replace("# device: cuda (Big fast)", '"# Device: cuda (Big fast)",,,,')
+    edited = edited.replace("bfloat16", " torch.BFloat16").replace(",float32", "")
+    for text in (saved, edited):
+        assert (load(tmp_path, text), device_of(text)) == (layers, "cuda (Big fast)")
+    assert device_of(CLEAN) is None
+
+
 def test_three_decimals_are_not_thousands(tmp_path):
     points = f"{HEADER}\na,1.250,2.500,8"
     for content in (points, points.replace(",", ";").replace(".", ",")):
@@ -125,7 +143,9 @@ def test_a_bad_row_is_named(tmp_path, row):
             "row 2: forward_ms is '1,234', which could mean 1.234 or 1234",
         ),
         (f"{HEADER}\na,1,2,0", "nothing to send"),
-        (b"PK\x03\x04workbook", "save a spreadsheet as CSV"),
+        (b"PK\x03\x04xl/workbook.xml", "save the spreadsheet as CSV"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0\0\0", "save the spreadsheet as CSV"),
+        (f"{HEADER},gradient_dtype\na,1,2,4,int7", "row 2: gradient_dtype must be one of float16"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
@@ -150,4 +170,4 @@ def test_any_damage_gives_layers_or_one_line(position, cut, inserted):
     except ValueError as error:
         assert re.fullmatch(r"t\.csv: .+", str(error))
     else:
-        assert all(min(layer[1:]) >= 0 for layer in layers)
+        assert all(min(layer[1:4]) >= 0 for layer in layers)

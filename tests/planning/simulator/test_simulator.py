@@ -10,7 +10,6 @@ from bucketline._planning import (
     encoded_bytes,
     make_plan,
     predict,
-    what_would_help,
 )
 from bucketline._planning.model.costs import Costs
 from bucketline._planning.model.halves import costed_groups
@@ -180,18 +179,3 @@ def test_the_bottleneck_is_named(network, hosts, words):
     result = predict(MODEL, network, APART, hosts)
     assert result.bottleneck.startswith(words)
     assert result.wire_bound == (words in ("the link's bandwidth", "late gradients"))
-
-
-def test_what_would_help_offers_what_the_plan_lacks():
-    model, network = workload([4], [1024], forward=2, rest=1), linear(0, 1 / 64)
-    assert what_would_help(model, network, plan([0])) == approx(
-        {
-            'compression="fp16"': 7 + 8,
-            'compression="int8"': 7 + 260 / 64,
-            "staleness=1": 16,
-            'compression="fp16", staleness=1': 8,
-            'compression="int8", staleness=1': 7,
-        }
-    )
-    both = plan([0], compression="int8", staleness=1)
-    assert what_would_help(model, network, both) == {}

@@ -13,6 +13,17 @@ StrPath = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 64 << 20
 MAX_LAYERS = 100_000
+WHAT_IS_READ = (
+    "A profile comes from state.save_profile, and a layer trace from bucketline.record_trace"
+)
+
+_ZIP, _OLD_WORKBOOK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_COMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ": "xz",
+    b"BZh91AY": "bzip2",
+}
 
 
 def _as_windows_1252(error: Any) -> tuple[str, int]:
@@ -31,9 +42,20 @@ def read_text(path: StrPath) -> str:
     if too_large or len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     text = data.decode(json.detect_encoding(data), "bucketline.cp1252")
-    if "\0" in text or data.startswith(b"PK\x03\x04"):
-        raise ValueError(f"{path}: this is not a text file; save a spreadsheet as CSV")
+    if "\0" in text or data.startswith((_ZIP, *_COMPRESSORS)):
+        raise ValueError(f"{path}: {_why_not_text(data)}")
     return text.lstrip("\ufeff")
+
+
+def _why_not_text(data: bytes) -> str:
+    is_workbook = b"xl/workbook" in data or b"opendocument.spreadsheet" in data
+    if data.startswith(_OLD_WORKBOOK) or (data.startswith(_ZIP) and is_workbook):
+        return "this is a workbook; save the spreadsheet as CSV"
+    for signature, compressor in _COMPRESSORS.items():
+        if data.startswith(signature):
+            return f"this file is compressed with {compressor}; unpack it first. {WHAT_IS_READ}"
+    kind = "a zip archive, or a file of torch.save" if data.startswith(_ZIP) else "not a text file"
+    return f"this is {kind}. {WHAT_IS_READ}"
 
 
 @contextlib.contextmanager

@@ -31,7 +31,12 @@ _KIND_COLOURS = {
     "wait": "#E5E5E5",
     "update": "#009E73",
     "all-reduce": "#E69F00",
+    "reduce-scatter": "#D55E00",
+    "all-gather": "#F0E442",
 }
+_BOUND_STYLES = {"hook_bound": "--", "forward_bound": "-.", "limit": ":"}
+# The top of a chart of step times, over its highest value. The legend lies in between.
+_HEADROOM = 1.35
 
 
 def check_plot_path(path: StrPath) -> str:
@@ -43,18 +48,20 @@ def check_plot_path(path: StrPath) -> str:
 
 
 def save_plot(comparisons: Sequence[Comparison], title: str, path: StrPath) -> None:
-    """The Gantt charts are for the last comparison."""
-    figure = Figure(figsize=(10, 7.5), layout="constrained")
+    """The what-ifs and the Gantt charts are for the last comparison."""
+    figure = Figure(figsize=(10, 9.5), layout="constrained")
     figure.suptitle(title, parse_math=False, wrap=True)
     axes = figure.subplot_mosaic(
-        [["step", "efficiency"], ["auto", "auto"], [STOCK_DDP, STOCK_DDP]], height_ratios=[3, 1, 1]
+        [["step", "efficiency"], ["what if"] * 2, ["auto"] * 2, [STOCK_DDP] * 2],
+        height_ratios=[3, 2, 1, 1],
     )
     draw = _draw_scaling if len(comparisons) > 1 else _draw_bars
     draw(axes["step"], axes["efficiency"], comparisons)
-    axes["step"].set(ylabel="step time (ms)", ylim=(0, None))
+    axes["step"].set(ylabel="step time (ms)", ylim=(0, _HEADROOM * axes["step"].dataLim.ymax or 1))
     axes["efficiency"].set(ylabel="scaling efficiency (%)", ylim=(0, 105))
 
     last, kinds = comparisons[-1], set()
+    _draw_what_ifs(axes["what if"], last)
     span = max(last.predictions[name].step for name in ("auto", STOCK_DDP)) * 1.02
     for name in ("auto", STOCK_DDP):
         kinds |= _draw_gantt(axes[name], last.events(name), span)
@@ -83,9 +90,10 @@ def _draw_scaling(step: Axes, efficiency: Axes, comparisons: Sequence[Comparison
         ):
             on_top = 3 if name == "auto" else 2
             axes.plot(ranks, values, color=colour, marker=marker, label=name, zorder=on_top)
-    step.plot(ranks, [each.auto.hook_bound * 1e3 for each in ordered], "k--", label="hook bound")
-    step.plot(ranks, [each.auto.limit * 1e3 for each in ordered], "k:", label="limit")
-    step.legend(ncols=3, fontsize="small", frameon=False)
+    for bound, style in _BOUND_STYLES.items():
+        values = [getattr(each.auto, bound) * 1e3 for each in ordered]
+        step.plot(ranks, values, color="k", linestyle=style, label=bound.replace("_", " "))
+    step.legend(loc="upper left", ncols=3, fontsize="small", frameon=False)
     for axes in (step, efficiency):
         axes.set(xscale="log", xlabel="ranks")
         axes.set_xticks(ranks, [f"{count:,}" for count in ranks])
@@ -99,10 +107,22 @@ def _draw_bars(step: Axes, efficiency: Axes, comparisons: Sequence[Comparison]) 
     colours = [PLAN_STYLES[name][0] for name in names]
     step.bar(names, [each.step * 1e3 for each in predictions], color=colours)
     efficiency.bar(names, [each.efficiency * 100 for each in predictions], color=colours)
-    step.axhline(only.auto.hook_bound * 1e3, color="k", linestyle="--", label="hook bound")
-    step.axhline(only.auto.limit * 1e3, color="k", linestyle=":", label="limit")
-    step.margins(y=0.15)
-    step.legend(loc="upper left", ncols=2, fontsize="small", frameon=False)
+    for bound, style in _BOUND_STYLES.items():
+        value = getattr(only.auto, bound) * 1e3
+        step.axhline(value, color="k", linestyle=style, label=bound.replace("_", " "))
+    step.legend(loc="upper left", ncols=3, fontsize="small", frameon=False)
+
+
+def _draw_what_ifs(axes: Axes, comparison: Comparison) -> None:
+    stock, ours = comparison.rivals.by_name, {"auto": comparison.auto.step, **comparison.what_ifs}
+    colours = [PLAN_STYLES[STOCK_DDP][0]] * len(stock) + [PLAN_STYLES["auto"][0]] * len(ours)
+    steps = {**stock, **ours}
+    bars = axes.barh(range(len(steps)), [step * 1e3 for step in steps.values()], color=colours)
+    labels = [f"{name}: {step * 1e3:,.1f} ms" for name, step in steps.items()]
+    axes.bar_label(bars, labels, padding=4, fontsize="small")
+    axes.set(yticks=[], xlim=(0, 1.6e3 * max(steps.values()) or 1), ylim=(len(steps) - 0.4, -0.6))
+    heading = f"step time (ms) with other options, on {comparison.network.ranks:,} ranks"
+    axes.set_title(heading, loc="left", fontsize="medium")
 
 
 def _draw_gantt(axes: Axes, events: list[Event], span: float) -> set[str]:

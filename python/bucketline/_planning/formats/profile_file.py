@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from bucketline._planning.formats.files import (
     MAX_LAYERS,
+    WHAT_IS_READ,
     StrPath,
     blaming,
     read_text,
@@ -23,6 +25,7 @@ from bucketline._planning.model.workload import Bucket, Parameter, Workload
 
 _FORMAT = "bucketline-profile"
 _VERSION = 1
+_CHROME_TRACE = re.compile(r'"ph"\s*:\s*"\w"|"traceEvents"\s*:')
 
 
 class _Parameter(Struct):
@@ -138,6 +141,10 @@ def format_profile(profile: Profile) -> str:
 def parse_profile(text: str, source: str) -> Profile:
     """The inverse of `format_profile`. `source` names the text in errors."""
     with blaming(source):
+        if _CHROME_TRACE.search(text):
+            raise ValueError(
+                f"this is a profiler's trace or a timeline, not a profile. {WHAT_IS_READ}"
+            )
         return _profile(parse_json(text))
 
 
@@ -166,7 +173,7 @@ def _profile(document: object) -> Profile:
     with blaming("buckets"):
         forward, rest = float(saved.forward_s), float(saved.rest_s)
         workload = Workload(saved.model, buckets, forward, rest, update=float(saved.update_s))
-    network = _network(saved.network)
+    network = _network(saved.network, saved.device)
     groups = tuple(_group(each, f"plan.groups[{at}]") for at, each in enumerate(saved.plan.groups))
     measured = None if saved.measured_step_s is None else float(saved.measured_step_s)
     with blaming("plan"):
@@ -187,14 +194,14 @@ def _group(saved: _Group, place: str) -> Group:
         return Group(buckets, lane, saved.algorithm, float(saved.deferred), int(saved.turn))
 
 
-def _network(saved: _Network) -> Network:
+def _network(saved: _Network, device: str) -> Network:
     curves, codecs = _curves(saved.algorithms, "algorithms"), _curves(saved.codecs, "codecs")
     with blaming("network.slowdown"):
         slowdown = Interference(*map(float, msgspec.structs.astuple(saved.slowdown)))
     with blaming("network"):
         ranks, submit = int(saved.ranks), float(saved.submit_s)
         hosts = None if saved.hosts is None else int(saved.hosts)
-        return Network(ranks, curves, codecs, slowdown, submit, saved.spare_core, hosts)
+        return Network(ranks, curves, codecs, slowdown, submit, saved.spare_core, hosts, device)
 
 
 def _curves(entries: dict[str, Any], key: str) -> dict[str, Curve]:

@@ -32,8 +32,11 @@ class Table(NamedTuple):
     rows: Iterator[Row]
 
 
-def find_table(text: str, columns: Sequence[str]) -> Table:
-    """Empty rows, comments and repeats of the header are left out. Raises ValueError."""
+def find_table(text: str, columns: Sequence[str], optional: Sequence[str] = ()) -> Table:
+    """Empty rows, comments and repeats of the header are left out. Raises ValueError.
+
+    The `optional` columns follow the others in each row, and are empty if the table lacks them.
+    """
     lines = io.StringIO(text, newline=None)
     wanted = [_key(column) for column in columns]
     nearest: tuple[int, int, list[str]] = (0, 0, [])
@@ -44,10 +47,11 @@ def find_table(text: str, columns: Sequence[str]) -> Table:
             keys = [_key(cell) for cell in cells]
             found = sum(key in keys for key in wanted)
             if found == len(wanted):
-                for column, key in zip(columns, wanted, strict=True):
-                    if keys.count(key) > 1:
+                for column in (*columns, *optional):
+                    if keys.count(_key(column)) > 1:
                         raise ValueError(f"row {number}: there are two columns named {column}")
-                return Table(delimiter, _rows(lines, delimiter, number, keys, wanted))
+                extra = [_key(column) for column in optional]
+                return Table(delimiter, _rows(lines, delimiter, number, keys, wanted, extra))
             if found > nearest[0]:
                 nearest = found, number, keys
     found, number, keys = nearest
@@ -59,7 +63,12 @@ def find_table(text: str, columns: Sequence[str]) -> Table:
 
 
 def _rows(
-    lines: io.StringIO, delimiter: str, header_number: int, keys: list[str], wanted: list[str]
+    lines: io.StringIO,
+    delimiter: str,
+    header_number: int,
+    keys: list[str],
+    wanted: list[str],
+    extra: list[str],
 ) -> Iterator[Row]:
     positions = [keys.index(key) for key in wanted]
     width = 1 + max(position for position, key in enumerate(keys) if key)
@@ -72,7 +81,8 @@ def _rows(
             raise ValueError(f"row {number}: there are more cells than the header has{hint}")
         picked = tuple(cells[at].strip() if at < len(cells) else "" for at in positions)
         if picked[-1][:1].isdigit() or [_key(cell) for cell in picked] != wanted:
-            yield Row(number, picked)
+            by_key = dict(zip(keys, cells, strict=False))
+            yield Row(number, (*picked, *(by_key.get(key, "").strip() for key in extra)))
 
 
 def _records(

@@ -1,12 +1,20 @@
 """Layer traces: CSV files of `name,forward_ms,backward_ms,bytes`, in forward order."""
 
+import csv
+import io
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bucketline._planning.formats.files import MAX_LAYERS, StrPath, blaming, read_text
+from bucketline._planning.formats.files import (
+    MAX_LAYERS,
+    StrPath,
+    blaming,
+    read_text,
+    write_atomically,
+)
 from bucketline._planning.formats.spreadsheet import (
     Row,
     find_table,
@@ -15,9 +23,13 @@ from bucketline._planning.formats.spreadsheet import (
     possible_marks,
     tidy,
 )
-from bucketline._planning.model.workload import Bucket, Parameter, Workload
+from bucketline._planning.model.workload import NUMBER_BYTES, Bucket, Parameter, Workload
 
 COLUMNS = ("name", "forward_ms", "backward_ms", "bytes")
+_DTYPE_COLUMN = "gradient_dtype"
+_DEVICE_COMMENT = re.compile(
+    r'^[ ",;|\t]*# *device: *(\w[^,;|"\t\r\n]*)', re.IGNORECASE | re.MULTILINE
+)
 _LARGEST = 1e13
 _MARK_NAMES = {".": "point", ",": "comma"}
 
@@ -27,6 +39,24 @@ class Layer(NamedTuple):
     forward: float
     backward: float
     bytes: int
+    dtype: str = "float32"
+
+
+def save_layers(layers: Sequence[Layer], device: str, path: StrPath) -> None:
+    """`device` is its type, and then any words that tell which it was."""
+    text = io.StringIO()
+    text.write(f"# device: {' '.join(re.sub('[,;|]', ' ', device).split())}\n")
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow((*COLUMNS, _DTYPE_COLUMN))
+    for name, forward, backward, size, dtype in layers:
+        writer.writerow((name, f"{forward * 1e3:.4f}", f"{backward * 1e3:.4f}", size, dtype))
+    write_atomically(path, text.getvalue().encode())
+
+
+def device_of(text: str) -> str | None:
+    """What a trace says that it was recorded on."""
+    found = _DEVICE_COMMENT.search(text)
+    return " ".join(found[1].split()) if found else None
 
 
 def load_layers(path: StrPath) -> list[Layer]:
@@ -36,7 +66,7 @@ def load_layers(path: StrPath) -> list[Layer]:
 
 def parse_layers(text: str, source: str) -> list[Layer]:
     with blaming(source):
-        table = find_table(text, COLUMNS)
+        table = find_table(text, COLUMNS, [_DTYPE_COLUMN])
         rows = list(itertools.islice(table.rows, MAX_LAYERS + 1))
         if len(rows) > MAX_LAYERS:
             raise ValueError(f"there are more than the limit of {MAX_LAYERS:,} layers")
@@ -56,14 +86,14 @@ def load_trace(path: StrPath) -> Workload:
 
 
 def workload_of(layers: Sequence[Layer], model: str) -> Workload:
-    """Each layer with gradients is a bucket of float32. The others add their time to the next."""
+    """Each layer with gradients is a bucket. The others add their time to the next."""
     buckets, forwards = [], []
     ready = forward = 0.0
     starts = [0.0, *itertools.accumulate(layer.forward for layer in layers[:-1])]
     for layer, start in zip(reversed(layers), reversed(starts), strict=True):
         ready, forward = ready + layer.backward, forward + layer.forward
         if layer.bytes:
-            buckets.append(Bucket((Parameter(layer.name, layer.bytes),), ready=ready, needed=start))
+            buckets.append(Bucket((Parameter(layer.name, layer.bytes),), layer.dtype, ready, start))
             forwards.append(forward)
             forward = 0.0
     after_last_bucket = ready - buckets[-1].ready
@@ -92,7 +122,7 @@ def _decimal_mark(rows: list[Row], delimiter: str) -> str:
 
 
 def _layer(row: Row, decimal_mark: str) -> Layer:
-    name, *texts = row.cells
+    name, *texts, written_dtype = row.cells
     numbers = []
     for column, text in zip(COLUMNS[1:], texts, strict=True):
         try:
@@ -101,7 +131,13 @@ def _layer(row: Row, decimal_mark: str) -> Layer:
             raise ValueError(f"row {row.number}: {column} {error}") from None
     if not name:
         raise ValueError(f"row {row.number}: name is missing")
-    return Layer(" ".join(name.split()), numbers[0] / 1e3, numbers[1] / 1e3, int(numbers[2]))
+    dtype = written_dtype.casefold().removeprefix("torch.") or "float32"
+    if dtype not in NUMBER_BYTES:
+        raise ValueError(
+            f"row {row.number}: {_DTYPE_COLUMN} must be one of {', '.join(NUMBER_BYTES)}; "
+            f"got {written_dtype[:30]!r}"
+        )
+    return Layer(" ".join(name.split()), numbers[0] / 1e3, numbers[1] / 1e3, int(numbers[2]), dtype)
 
 
 def _number(text: str, decimal_mark: str, *, whole: bool) -> float:

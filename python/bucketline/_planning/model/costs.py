@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from bucketline._catalogue import CATALOGUE
 from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
+from bucketline._planning.model.encoding import shrinkage, with_encoding
 from bucketline._planning.model.network import Curve, Network, sustained_per_byte
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import NUMBER_BYTES, Bucket
@@ -185,6 +186,15 @@ def _compressing(network: Network, algorithms: Sequence[str] | None) -> str:
     return named[0] if len(named) == 1 else usual
 
 
+def _estimated(network: Network, exact: Curve, codec: str) -> Curve:
+    curve = with_encoding(exact, codec, network.device)
+    if network.spare_core:
+        return curve
+    # The cores set the pace, and a codec only gives them more to do.
+    sizes = (round(size * shrinkage(codec)) for size in curve.sizes)
+    return Curve(curve.sizes, tuple(map(max, curve.seconds, map(exact, sizes))))
+
+
 def _usable_curves(
     network: Network, algorithms: Sequence[str] | None, compression: str | None
 ) -> dict[str, Curve]:
@@ -195,7 +205,9 @@ def _usable_curves(
             return {algorithm: network.codec_curves[compression]}
         # Where its own curve stops early, one that was measured to the end is the best estimate.
         names = sorted(curves, key=lambda name: (-curves[name].sizes[-1], name != algorithm))
-        return {algorithm: curves[names[0]]} if names else {}
+        if not names:
+            return {}
+        return {algorithm: _estimated(network, curves[names[0]], compression)}
     if algorithms is None or not curves:
         return curves
     allowed = {name: curve for name, curve in curves.items() if name in algorithms}

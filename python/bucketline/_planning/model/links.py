@@ -9,6 +9,7 @@ import numpy as np
 
 from bucketline._catalogue import CATALOGUE, Form
 from bucketline._options import FLAT_ALGORITHMS, HIERARCHICAL, check_at_least
+from bucketline._planning.model import encoding
 from bucketline._planning.model.network import Curve, Network
 
 # A factor of two apart, from 64 bytes to 64 GiB.
@@ -50,15 +51,19 @@ LINKS = {
 }
 
 
-def linear_network(ranks: int, startup: float, per_byte: float) -> Network:
+def linear_network(ranks: int, startup: float, per_byte: float, device: str = "cpu") -> Network:
     """The papers' model: any all-reduce takes `startup` and then `per_byte` for each byte."""
     if ranks == 1:
         return Network(1)
-    return Network(ranks, {"auto": _curve(lambda size: startup + per_byte * size)})
+    return Network(ranks, {"auto": _curve(lambda size: startup + per_byte * size)}, device=device)
 
 
 def link_network(
-    ranks: int, link: Link, ranks_per_host: int = 1, local: Link = LINKS["PCIe"]
+    ranks: int,
+    link: Link,
+    ranks_per_host: int = 1,
+    local: Link = LINKS["PCIe"],
+    device: str = "cpu",
 ) -> Network:
     """Each host has one `link`, and its own ranks reach each other over `local`."""
     if ranks == 1:
@@ -68,15 +73,16 @@ def link_network(
     fabric = _Fabric(ranks, link, ranks_per_host, local if ranks_per_host > 1 else link)
     curves = {name: fabric.curve(CATALOGUE.algorithms[name].forms) for name in FLAT_ALGORITHMS}
     if ranks_per_host == 1:
-        return Network(ranks, curves)
+        return Network(ranks, curves, device=device)
     curves[HIERARCHICAL] = fabric.hierarchical_curve()
     # Within a host, gradients travel as they are. They are taken to be float32.
-    cell = CATALOGUE.cell_elements
     codec_curves = {
-        name: fabric.hierarchical_curve(4 * cell / (codec.element_bytes * cell + codec.scale_bytes))
-        for name, codec in CATALOGUE.codecs.items()
+        name: encoding.with_encoding(
+            fabric.hierarchical_curve(encoding.shrinkage(name)), name, device, 1 / ranks_per_host
+        )
+        for name in CATALOGUE.codecs
     }
-    return Network(ranks, curves, codec_curves, hosts=fabric.hosts)
+    return Network(ranks, curves, codec_curves, hosts=fabric.hosts, device=device)
 
 
 def link_behind(network: Network) -> Link:

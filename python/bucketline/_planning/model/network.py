@@ -125,10 +125,10 @@ class Network:
 
     `curves` are by algorithm. One that ends before the others is not chosen beyond its end, so a
     probe may drop an algorithm as soon as it falls behind. `codec_curves` are by compression, over
-    the encoded bytes; a codec without one is costed by its algorithm. `submit` is the time that
-    the training thread spends on starting one all-reduce. `spare_core` is false where sending is
-    work for cores that training already fills. `hosts` is given only where there are several, and
-    some have several ranks.
+    the encoded bytes; a codec without one is costed by its algorithm, and by what encoding takes
+    on `device`. `submit` is the time that the training thread spends on starting one all-reduce.
+    `spare_core` is false where sending is work for cores that training already fills. `hosts` is
+    given only where there are several, and some have several ranks.
     """
 
     ranks: int
@@ -138,6 +138,7 @@ class Network:
     submit: float = 0.0
     spare_core: bool = True
     hosts: int | None = None
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         check_at_least("ranks", self.ranks, 1)

@@ -102,6 +102,22 @@ class Workload:
     def bytes(self) -> int:
         return sum(bucket.bytes for bucket in self.buckets)
 
+    @property
+    def knows_first_uses(self) -> bool:
+        return any(bucket.needed is not None for bucket in self.buckets)
+
+    def with_first_uses(self) -> "Workload":
+        """Where none were measured, forward is estimated as the mirror image of backward."""
+        if self.knows_first_uses:
+            return self
+        scale = self.forward / self.backward if self.backward else 0.0
+        buckets = tuple(
+            dataclasses.replace(each, needed=(self.backward - each.ready) * scale)
+            for each in self.buckets
+        )
+        # The optimizer's step may not hide an all-gather, so the safe guess is all of the rest.
+        return dataclasses.replace(self, buckets=buckets, update=self.update or self.rest)
+
     def slowed(self, factor: float) -> "Workload":
         """The same step on a rank that takes `factor` times as long."""
         if factor == 1:

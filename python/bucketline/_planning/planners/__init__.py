@@ -55,8 +55,7 @@ def make_plan(
             "overlap_forward does not go with staleness=1, which already hides as much"
         )
     if name == STOCK_DDP and algorithms is None:
-        # It has its backend's algorithms, for which the flat ones stand.
-        algorithms = [each for each in network.curves if each != HIERARCHICAL] or None
+        algorithms = stock_algorithms(network)
     costs = Costs(network, algorithms, codec, workload.buckets)
     problem = Problem(
         workload,
@@ -70,7 +69,18 @@ def make_plan(
         chosen = with_overlap(problem, chosen, algorithms, regroups=regroups, splits=splits_groups)
     if slack and planner is auto and not any(each.halves for each in chosen):
         chosen = with_slack(problem, chosen)
-    return Plan(name, tuple(map(_group, chosen)), compression, staleness)
+    return plan_of(name, chosen, compression, staleness)
+
+
+def stock_algorithms(network: Network) -> list[str] | None:
+    """Stock DDP has its backend's algorithms, for which the flat ones stand."""
+    return [each for each in network.curves if each != HIERARCHICAL] or None
+
+
+def plan_of(
+    name: str, groups: Sequence[CostedGroup], compression: str | None = None, staleness: int = 0
+) -> Plan:
+    return Plan(name, tuple(map(_group, groups)), compression, staleness)
 
 
 def _group(costed: CostedGroup) -> Group:

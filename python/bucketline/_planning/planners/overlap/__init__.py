@@ -32,7 +32,7 @@ def with_overlap(
         workload.compute >= to_beat
         or not network.spare_core
         or not halving_algorithms(network, algorithms)
-        or all(bucket.needed is None for bucket in workload.buckets)
+        or not workload.knows_first_uses
     ):
         return plain
     costs = HalfCosts(workload, network, algorithms, problem.costs.compression)

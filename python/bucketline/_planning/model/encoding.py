@@ -1,0 +1,31 @@
+"""What a compressed all-reduce costs where none was measured."""
+
+from bucketline._catalogue import CATALOGUE
+from bucketline._planning.model.network import Curve
+
+# Seconds of encoding and decoding for a byte of float32, with the hook's default error feedback.
+# Those of a CPU are rounded from docs/planning.md. A GPU's are assumed, from its memory's speed.
+_PER_BYTE = {
+    "cpu": {"fp16": 0.35e-9, "bf16": 0.35e-9, "int8": 0.95e-9},
+    "cuda": {"fp16": 4e-12, "bf16": 4e-12, "int8": 8e-12},
+}
+# The processor's own time for a byte that it sends. A slower link leaves it time to encode.
+_MOST_SENDING_PER_BYTE = 1e-9
+
+
+def shrinkage(codec: str) -> float:
+    """How many bytes of float32 one encoded byte stands for."""
+    cell, sizes = CATALOGUE.cell_elements, CATALOGUE.codecs[codec]
+    return 4 * cell / (sizes.element_bytes * cell + sizes.scale_bytes)
+
+
+def with_encoding(sending: Curve, codec: str, device: str, share: float = 1.0) -> Curve:
+    """Both curves are over the encoded bytes. Each rank encodes `share` of the vector."""
+    rates = _PER_BYTE["cpu" if device == "cpu" else "cuda"]
+    per_byte = rates.get(codec, max(rates.values())) * shrinkage(codec) * share
+
+    def cost(size: int, seconds: float) -> float:
+        on_processor = min(seconds, sending.seconds[0] + size * _MOST_SENDING_PER_BYTE)
+        return max(seconds, on_processor + size * per_byte)
+
+    return Curve(sending.sizes, tuple(map(cost, sending.sizes, sending.seconds)))

@@ -1,0 +1,127 @@
+"""Records a model's layer trace in one process, for `bucketline simulate`."""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from bucketline import _text
+from bucketline._comm.rendezvous import machine
+from bucketline._planning.formats.trace_file import Layer, save_layers
+from bucketline._tracing.passes import Pass, Runner
+
+_WARM_UPS = 2
+_TIMED = 5
+_WATCHED = 3
+_OUTSIDE_LAYERS = "(before and after the layers)"
+
+
+def record_trace(
+    model: nn.Module, step: Callable[[], object], path: str | os.PathLike[str]
+) -> None:
+    """Writes when each parameter of `model` is used and its gradient is ready, as a CSV file.
+
+    `step()` runs one forward and one backward pass, and is called ten times. The gradients, the
+    buffers and torch's random state are left as they were.
+    """
+    _check(model, step, Path(path))
+    device = _device_of(model)
+    with _restored(model, device):
+        runner = Runner(model, step, device)
+        for _ in range(_WARM_UPS):
+            runner.timed()
+        timed = [runner.timed() for _ in range(_TIMED)]
+        first_uses = [runner.first_uses() for _ in range(_WATCHED)]
+    save_layers(_layers(model, timed, first_uses), _described(device), path)
+
+
+def _check(model: object, step: object, path: Path) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    if not callable(step):
+        raise TypeError(
+            f"step must be a function that runs forward and backward; got {type(step).__name__}"
+        )
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise ValueError("record the model before wrapping it in DDP, whose waits are not compute")
+    if path.is_dir() or not path.parent.is_dir():
+        code = errno.EISDIR if path.is_dir() else errno.ENOENT
+        raise OSError(code, os.strerror(code), str(path))
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = {each.device for each in model.parameters() if each.requires_grad}
+    if not devices:
+        raise ValueError("no parameter of the model requires a gradient, so nothing would be sent")
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        found = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"the parameters must be on the CPU or on one CUDA device; got {found}")
+    return devices.pop()
+
+
+@contextlib.contextmanager
+def _restored(model: nn.Module, device: torch.device) -> Iterator[None]:
+    gradients = [(each, each.grad) for each in model.parameters()]
+    buffers = [
+        (each, each.detach().to("cpu", copy=True))
+        for each in model.buffers()
+        if each.layout == torch.strided and not nn.parameter.is_lazy(each)
+    ]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for buffer, saved in buffers:
+            if buffer.shape == saved.shape and not torch.equal(buffer.cpu(), saved):
+                buffer.detach().copy_(saved)
+
+
+def _layers(
+    model: nn.Module, timed: Sequence[Pass], first_uses: Sequence[dict[str, float]]
+) -> list[Layer]:
+    """One for each parameter. Their gradients become ready from the last to the first."""
+    parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    # DDP sends an unused parameter's gradient too, and has it when backward begins.
+    ready = {name: _median(name, [each.ready for each in timed]) or 0.0 for name in parameters}
+    names = sorted(parameters, key=lambda name: -ready[name])
+    forward = statistics.median(each.forward for each in timed)
+    backward = max(statistics.median(each.backward for each in timed), ready[names[0]])
+
+    # A trace has one order for both passes. Where they differ, a use is moved earlier, never later.
+    shares = [0.0]
+    for name in names:
+        share = _median(name, first_uses)
+        shares.append(share if share is not None else shares[-1] if ready[name] else 1.0)
+    starts = list(itertools.accumulate(reversed([*shares, 1.0]), min))[::-1]
+    forwards = [(end - start) * forward for start, end in itertools.pairwise(starts)]
+    moments = [backward, *map(ready.__getitem__, names), 0.0]
+    backwards = [end - start for end, start in itertools.pairwise(moments)]
+
+    layers = [Layer(_OUTSIDE_LAYERS, forwards[0], backwards[0], 0)]
+    for name, *seconds in zip(names, forwards[1:], backwards[1:], strict=True):
+        size = timed[-1].sparse_bytes.get(name, parameters[name].nbytes)
+        dtype = str(parameters[name].dtype).removeprefix("torch.")
+        layers.append(Layer(name, seconds[0], seconds[1], size, dtype))
+    return layers
+
+
+def _median(name: str, passes: Sequence[dict[str, float]]) -> float | None:
+    seen = [each[name] for each in passes if name in each]
+    return statistics.median(seen) if seen else None
+
+
+def _described(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    processor = re.search(r"^model name\s*: (.+)", machine.read("/proc/cpuinfo"), re.MULTILINE)
+    threads = _text.count(torch.get_num_threads(), "thread")
+    return f"cpu ({threads} of {processor[1]})" if processor else f"cpu ({threads})"

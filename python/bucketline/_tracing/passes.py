@@ -1,0 +1,135 @@
+"""Runs the user's step once, and notes when each parameter is used and its gradient is ready."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from bucketline._hook.record.clock import Clock, Mark, clock_for
+
+
+class Pass(NamedTuple):
+    forward: float
+    backward: float  # up to the end of the step
+    ready: dict[str, float]  # seconds into backward, by name
+    sparse_bytes: dict[str, int]
+
+
+class Runner:
+    def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
+        self._model, self._step, self._clock = model, step, clock_for(device)
+
+    def timed(self) -> Pass:
+        clock = self._clock
+        ready: dict[str, Mark] = {}
+
+        def note(name: str, _: torch.Tensor) -> None:
+            ready[name] = clock.now()
+
+        with contextlib.ExitStack() as hooks:
+            for name, parameter in self._trained():
+                # A lazy module's parameters take no hook until the first pass has made them.
+                if not nn.parameter.is_lazy(parameter):
+                    hook = functools.partial(note, name)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            start, turn, end = self._run()
+        gradients = {name: each.grad for name, each in self._trained() if each.grad is not None}
+        if not ready and not gradients:
+            raise ValueError("step() gave no parameter of the model a gradient")
+        return Pass(
+            clock.seconds(start, turn),
+            clock.seconds(turn, end),
+            {name: max(0.0, clock.seconds(turn, mark)) for name, mark in ready.items()},
+            {name: each._values().nbytes for name, each in gradients.items() if each.is_sparse},
+        )
+
+    def first_uses(self) -> dict[str, float]:
+        """As shares of the forward pass, since watching every operation slows it down."""
+        clock, watcher = self._clock, _Watcher(self._clock, self._trained())
+        # The compiler would compile the model again, with the watcher in it.
+        is_compiled = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
+            start, turn, _ = self._run(watcher)
+        forward = max(clock.seconds(start, turn), 1e-9)
+        return {
+            name: min(1.0, clock.seconds(start, mark) / forward)
+            for name, mark in watcher.first_uses.items()
+        }
+
+    def _trained(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
+
+    def _run(self, watcher: "_Watcher | None" = None) -> tuple[Mark, Mark, Mark]:
+        """Returns when the step began, turned from forward to backward, and ended."""
+        self._model.zero_grad()
+        with _backward_starts(self._clock) as turns, watcher or contextlib.nullcontext():
+            start = self._clock.now()
+            self._step()
+            end = self._clock.now()
+        if len(turns) != 1:
+            raise ValueError(
+                f"step() must call loss.backward() once; it did so {len(turns)} times. For "
+                "accumulation, record one batch"
+                if turns
+                else "step() must call loss.backward(), and did not"
+            )
+        return start, turns[0], end
+
+
+@contextlib.contextmanager
+def _backward_starts(clock: Clock) -> Iterator[list[Mark]]:
+    """Autograd has no hook for the start of a pass, so the function that starts one is wrapped."""
+    starts: list[Mark] = []
+    original, depth = torch.autograd.backward, 0
+
+    def backward(*args: Any, **kwargs: Any) -> None:
+        nonlocal depth
+        # Reentrant checkpointing starts passes within the pass.
+        if not depth:
+            starts.append(clock.now())
+        depth += 1
+        try:
+            original(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    torch.autograd.backward = backward
+    try:
+        yield starts
+    finally:
+        torch.autograd.backward = original
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees a weight that is used without calling its module too, such as a tied one."""
+
+    def __init__(self, clock: Clock, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
+        super().__init__()
+        self._clock = clock
+        self._unused = {id(parameter): name for name, parameter in parameters}
+        self.first_uses: dict[str, Mark] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        used = self._unused.keys() & map(id, _tensors([*args, *kwargs.values()]))
+        mark = self._clock.now() if used else None
+        result = function(*args, **kwargs)
+        # Asking for a shape or a dtype is not a use.
+        if used and any(True for _ in _tensors([result])):
+            self.first_uses.update({self._unused.pop(key): mark for key in used})
+        return result
+
+
+def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)

@@ -1,0 +1,151 @@
+import dataclasses
+
+import pytest
+
+from bucketline._planning import (
+    Advisor,
+    Bucket,
+    Curve,
+    Network,
+    Options,
+    Parameter,
+    Workload,
+    make_plan,
+    predict,
+    what_would_help,
+)
+from bucketline._planning.model.costs import Costs
+from bucketline._planning.simulator.bounds import bounds
+from planning.cases import MIB, line, linear, needed_at, plan, step_of, workload
+
+approx = pytest.approx
+# 64 MiB in 16 equal layers, with 0.2 s of forward and 0.4 s of backward.
+MODEL = workload([0.025 * (1 + n) for n in range(16)], [4 * MIB] * 16, forward=0.2)
+MEASURED = needed_at(MODEL, [0.0125 * (15 - n) for n in range(16)])
+SHARED_MEMORY = linear(5e-6, 0.35e-9)
+
+
+def link(wire):
+    return linear(1e-5, wire / MODEL.bytes)
+
+
+def advisor(model, network, **options):
+    return Advisor(model, network, make_plan(model, network, **options))
+
+
+def test_what_would_help_offers_what_the_plan_lacks():
+    model, network = workload([4], [1024], forward=2, rest=1), linear(0, 1 / 64)
+    assert what_would_help(model, network, plan([0])) == approx(
+        {
+            'compression="fp16"': 7 + 8,
+            'compression="int8"': 7 + 260 / 64,
+            "staleness=1": 16,
+            'compression="fp16", staleness=1': 8,
+            'compression="int8", staleness=1': 7,
+        }
+    )
+    both = plan([0], compression="int8", staleness=1)
+    assert what_would_help(model, network, both) == {}
+
+
+@pytest.mark.parametrize("model", [MEASURED, MODEL], ids=["measured", "estimated"])
+def test_overlap_comes_first_with_the_step_that_it_brings(model):
+    network = link(0.6)
+    steps = what_would_help(model, network, make_plan(model, network))
+    followed = make_plan(MEASURED, network, overlap_forward=True)
+    assert next(iter(steps)) == "overlap_forward=True"
+    assert steps["overlap_forward=True"] == approx(step_of(MEASURED, network, followed), rel=1e-3)
+    # Compression alone already hides the link, so nothing is worth adding to it.
+    assert not any("," in options for options in steps)
+
+
+def test_staleness_is_not_offered_where_exact_gradients_are_as_fast():
+    further = advisor(MEASURED, link(1.0)).additions()
+    assert Options(overlap_forward=True) in further and Options(staleness=1) not in further
+
+
+def test_overlap_is_not_offered_where_it_cannot_apply_or_is_on():
+    network = link(1.5)
+    steps = what_would_help(MEASURED, network, make_plan(MEASURED, network), may_defer=False)
+    assert steps and not any("overlap" in options for options in steps)
+    steps = what_would_help(MEASURED, network, make_plan(MEASURED, network, overlap_forward=True))
+    assert steps and not any("overlap_forward=True" in options for options in steps)
+    assert all("overlap_forward=False" in options for options in steps if "staleness" in options)
+
+
+def test_a_fixed_algorithm_rules_out_what_it_cannot_do():
+    network = Network(4, {"tree": line(0, 1.5 / MODEL.bytes)})
+    fixed = Advisor(MEASURED, network, make_plan(MEASURED, network), algorithms=["tree"])
+    assert list(fixed.additions()) == [Options(staleness=1)]
+
+
+@pytest.mark.parametrize(
+    "network",
+    [SHARED_MEMORY, dataclasses.replace(linear(5e-6, 2e-9), spare_core=False)],
+    ids=["a core to spare", "slow and busy cores"],
+)
+def test_compression_is_not_promised_a_gain_over_shared_memory(network):
+    fast = MODEL.slowed(0.02)
+    assert predict(fast, network, make_plan(fast, network)).exposed > fast.compute
+    assert not any(options.compression for options in advisor(fast, network).additions())
+
+
+def test_encoding_hides_behind_a_slow_link_and_is_quick_on_a_gpu():
+    def seconds(network):
+        return Costs(network, None, "int8").of(64 * MIB, "float32").total
+
+    assert seconds(linear(0, 80e-9)) == approx(80e-9 * 64 * MIB * 65 / 256)
+    assert seconds(SHARED_MEMORY) > 2 * 0.35e-9 * 64 * MIB
+    assert seconds(dataclasses.replace(SHARED_MEMORY, device="cuda")) < 0.1e-9 * 64 * MIB
+
+
+def test_a_probe_that_fits_a_limiters_burst_does_not_set_the_rate():
+    # The first 32 KiB pass at once, and the probe dropped one algorithm within them.
+    def limited(largest):
+        sizes = [size for size in (4**power for power in range(5, 12)) if size <= largest]
+        return Curve.through((size, 1e-4 + max(0, size - 32768) * 1e-7) for size in sizes)
+
+    network = Network(3, {"ring": limited(4 * MIB), "direct": limited(16384)})
+    model = workload([0.0] * 256, [16384] * 256)
+    measured = network.curves["ring"](4 * MIB)
+    assert bounds(model, network) == approx([measured] * 4)
+    for name in ("auto", "wfbp"):
+        assert step_of(model, network, make_plan(model, network, name)) == approx(measured)
+
+
+@pytest.mark.parametrize(
+    ("wire", "options", "left"),
+    [
+        (0.6, {}, None),
+        (3, {"compression": "int8"}, None),
+        (20, {"compression": "int8", "staleness": 1}, Options(True, "int8")),
+        (0.01, {"compression": "int8", "staleness": 1}, Options()),
+        (0.01, {"staleness": 1}, Options()),
+    ],
+)
+def test_what_gains_nothing_is_turned_off(wire, options, left):
+    # Nothing is needed at once, so exact overlap can hide all that staleness does.
+    model = dataclasses.replace(needed_at(MODEL, [0.2] * 16), rest=0.02)
+    removal = advisor(model, link(wire), **options).removal()
+    assert (removal and removal.options) == left
+
+
+def test_compression_that_measured_slower_is_turned_off():
+    fast = MODEL.slowed(0.02)
+    network = dataclasses.replace(SHARED_MEMORY, codec_curves={"int8": line(5e-6, 4e-9)})
+    options, step = advisor(fast, network, compression="int8").removal()
+    assert options.written_after(Options(compression="int8")) == "compression=None"
+    assert step == approx(step_of(fast, network, make_plan(fast, network)))
+    unmeasured = dataclasses.replace(network, curves={})
+    assert advisor(fast, unmeasured, compression="int8").removal() is None
+
+
+def test_coarse_buckets_get_the_cap_to_pass():
+    parameters = tuple(Parameter(f"p{n}", 4 * MIB) for n in range(16))
+    coarse, network = Workload("m", (Bucket(parameters, ready=0.4),), forward=0.2), link(0.35)
+    cap, step = advisor(coarse, network).finer_buckets()
+    assert (cap, step) == (4, approx(step_of(MODEL, network, make_plan(MODEL, network))))
+    all_late = {each.name: 0.399 for each in parameters}
+    assert advisor(coarse, network).finer_buckets(all_late) is None
+    assert advisor(coarse, link(0.001)).finer_buckets() is None
+    assert advisor(MODEL, network).finer_buckets() is None
