@@ -25,7 +25,6 @@ from bucketline._planning import PLAN_NAMES
 
 _TRACES = Path(__file__).parents[1] / "traces"
 _BUCKET_CAPS_MB = (0.25, 1, 5, 25)
-_PARAMETERS = 600  # of a model that is trained
 
 Times = dict[str, float]  # in ms, by the name of the case
 
@@ -103,15 +102,18 @@ def _papers_row(scenario: Scenario, times: Times) -> Row:
 def _overlap_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
     cases = _plans_cases(scenario, steps, keep)
     cases["overlap"] = scenario.case("bucketline", steps, keep, overlap_forward=True)
-    return {name: dataclasses.replace(case, parameters=_PARAMETERS) for name, case in cases.items()}
+    return cases
 
 
 def _overlap_row(scenario: Scenario, times: Times) -> Row:
     best = min(times[f"ddp {cap}"] for cap in _BUCKET_CAPS_MB)
-    bound = scenario.predict(overlap_forward=True).forward_bound * 1e3
+    # Clipping, the optimizer and DDP's copies take time that no hook can save.
+    rest = max(0.0, times["no sending"] / 1e3 - scenario.compute)
+    bound = scenario.predict(rest=rest, overlap_forward=True).forward_bound * 1e3
     return {
         "compute": scenario.compute * 1e3,
         "no sending": times["no sending"],
+        "wire": scenario.wire * 1e3,
         "forward bound": bound,
         "overlap": times["overlap"],
         "its prediction": times["overlap predicted"],
@@ -125,7 +127,9 @@ def _overlap_row(scenario: Scenario, times: Times) -> Row:
 
 _EXPERIMENTS = {
     "overlap": Experiment(
-        _overlap_cases, _overlap_row, {"ratios": [1, 2], "max_compute_ms": 1000, "max_gbit": 0.25}
+        _overlap_cases,
+        _overlap_row,
+        {"ratios": [1, 2], "max_compute_ms": 1000, "max_gbit": 0.25, "parameters": 0},
     ),
     "plans": Experiment(_plans_cases, _plans_row, {"traces": sorted(_TRACES.glob("*.csv"))}),
     "pipeline": Experiment(_pipeline_cases, _pipeline_row, {"ratios": [0.5, 1, 2, 4]}),
@@ -151,7 +155,7 @@ def _run(
         times = {}
         for name, timing in zip(named, timings, strict=False):
             times[name] = timing.step * 1e3
-            if named[name].parameters and timing.predicted is not None:
+            if scenario.parameters is not None and timing.predicted is not None:
                 times[f"{name} predicted"] = timing.predicted * 1e3
         rows.append(scenario.describe() | experiment.row(scenario, times))
     return rows
@@ -178,6 +182,7 @@ def main() -> int:
         add("--hosts", type=int, choices=range(2, 17), default=RANKS, metavar="N")
         add("--ranks-per-host", type=int, choices=range(1, 9), default=1, metavar="N")
         add("--steps", type=int, choices=range(1, 101), default=5, metavar="N")
+        add("--parameters", type=int, metavar="N", help="train at least so many, with an optimizer")
         add("--keep", type=Path, metavar="FOLDER", help="save the hook's profiles and timelines")
         add("--output", type=Path, metavar="JSON")
         options.set_defaults(**experiment.defaults)
@@ -196,6 +201,7 @@ def main() -> int:
             for path in arguments.traces
             for ratio in arguments.ratios
         ]
+        scenarios = [dataclasses.replace(s, parameters=arguments.parameters) for s in scenarios]
         if arguments.keep is not None:
             arguments.keep.mkdir(parents=True, exist_ok=True)
         rows = _run(_EXPERIMENTS[arguments.experiment], scenarios, arguments.steps, arguments.keep)

@@ -41,7 +41,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     steps: int = 5
     keep: Path | None = None  # a stem for rank 0's profile and timeline
-    parameters: int = 0  # if any, it trains so many, with clipping and an optimizer
+    parameters: int | None = None  # it trains at least so many, with clipping and an optimizer
 
 
 class Timing(NamedTuple):
@@ -77,7 +77,7 @@ def _wrap(model: torch.nn.Module, case: Case) -> DistributedDataParallel:
 def _time_steps(case: Case) -> tuple[list[float], float | None]:
     set_own_rate(case.gbit)
     is_ours, staleness = case.wrapper == "bucketline", case.options.get("staleness", 0)
-    if case.parameters:
+    if case.parameters is not None:
         trained = TrainedReplay(case.layers, dist.get_rank(), case.parameters)
         ddp, step, check = _wrap(trained, case), trained.step, trained.check
     else:

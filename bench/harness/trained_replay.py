@@ -21,18 +21,20 @@ class _Pace:
 
     def __init__(self) -> None:
         self._overrun = 0.0
+        self.overhead = 0.0  # the stand-in's own time between two layers, which it also takes off
 
     def sleep(self, start: float, seconds: float) -> None:
-        end = start + seconds - self._overrun
+        end = start + seconds - self.overhead - self._overrun
         if (left := end - time.perf_counter()) > 0:
             time.sleep(left)
         self._overrun = time.perf_counter() - end
 
 
 class _Layer(nn.Module):
-    def __init__(self, layer: Layer, tensors: int, gradient: float, pace: _Pace) -> None:
+    def __init__(self, layer: Layer, tensors: int, gradient: float, paces: Sequence[_Pace]) -> None:
         super().__init__()
-        self.layer, self.gradient, self.pace = layer, gradient, pace
+        self.layer, self.gradient = layer, gradient
+        self.forward_pace, self.backward_pace = paces
         elements = -(-layer.bytes // 4)
         small = [min(_SMALL, max(1, elements // tensors))] * (tensors - 1)
         sizes = [max(1, elements - sum(small)), *small] if elements else []
@@ -50,26 +52,42 @@ class _Sleep(torch.autograd.Function):
         start = time.perf_counter()
         context.own, context.shapes = own, [weight.shape for weight in weights]
         x = x.clone()
-        own.pace.sleep(start, own.layer.forward)
+        own.forward_pace.sleep(start, own.layer.forward)
         return x
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         start, own = time.perf_counter(), context.own
         gradients = [torch.full(shape, own.gradient) for shape in context.shapes]
-        own.pace.sleep(start, own.layer.backward)
+        own.backward_pace.sleep(start, own.layer.backward)
         return gradient, None, *gradients
 
 
 class TrainedReplay(nn.Sequential):
-    """Its layers are cut into about so many `parameters`, all but one in each of them small."""
+    """Each layer has a weight and a bias, or more biases if that makes too few `parameters`."""
 
     def __init__(self, layers: Sequence[Layer], rank: int, parameters: int) -> None:
-        pace, count = _Pace(), len(layers)
-        tensors = [max(1, (parameters + index) // count) for index in range(count)]
-        super().__init__(*map(_Layer, layers, tensors, [1.0 + rank] * count, [pace] * count))
+        paces, count = (_Pace(), _Pace()), len(layers)
+        tensors = [max(2, (parameters + index) // count) for index in range(count)]
+        super().__init__(*map(_Layer, layers, tensors, [1.0 + rank] * count, [paces] * count))
         self._optimizer = _optimizer(list(self.parameters()))
         self._steps = 0
+        # The least seen without DDP, so that no replay runs short.
+        overruns = zip(*(self._overruns(layers) for _ in range(3)), strict=True)
+        for pace, seen in zip(paces, list(overruns), strict=True):
+            pace.overhead = max(0.0, min(seen) / count)
+
+    def _overruns(self, layers: Sequence[Layer]) -> tuple[float, float]:
+        start = time.perf_counter()
+        loss = self(torch.zeros((), requires_grad=True))
+        middle = time.perf_counter()
+        loss.backward()
+        end = time.perf_counter()
+        self.zero_grad()
+        return (
+            middle - start - sum(layer.forward for layer in layers),
+            end - middle - sum(layer.backward for layer in layers),
+        )
 
     def step(self, wrapped: nn.Module) -> float:
         """Trains for one step through the DDP module around it, and returns how long that took."""

@@ -1,5 +1,6 @@
 """A trace and a link, fitted to each other and to what the emulated cluster can carry."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,7 @@ class Scenario:
     delay_ms: int = 0
     ranks: int = RANKS
     ranks_per_host: int = 1
+    parameters: int | None = None  # as in a Case
 
     @cached_property
     def compute(self) -> float:
@@ -40,12 +42,13 @@ class Scenario:
         label = "-".join(
             [self.name, f"{self.wire / self.compute:.2g}", *map(str, options.values())]
         )
-        return Case(self.layers, self.gbit, wrapper, options, steps, keep and keep / label)
+        stem = keep and keep / label
+        return Case(self.layers, self.gbit, wrapper, options, steps, stem, self.parameters)
 
-    def predict(self, plan: str = "auto", **options: Any) -> Prediction:
-        """What the simulator says, given only the trace and the link."""
+    def predict(self, plan: str = "auto", rest: float = 0.0, **options: Any) -> Prediction:
+        """What the simulator says, given the trace, the link and the time outside the layers."""
         link = Link.of(self.gbit * PAYLOAD_SHARE, _LATENCY_US + self.delay_ms * 1e3)
-        workload = workload_of(self.layers, self.name)
+        workload = dataclasses.replace(workload_of(self.layers, self.name), rest=rest)
         network = link_network(self.ranks, link, self.ranks_per_host)
         return predict(workload, network, make_plan(workload, network, plan, lanes=2, **options))
 
