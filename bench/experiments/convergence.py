@@ -1,4 +1,4 @@
-"""What compression and staleness cost in learning, and what they gain on a slow link.
+"""What compression, staleness and overlap cost in learning, and what they gain on a slow link.
 
     torchrun --standalone --nproc-per-node 4 -m bench.experiments.convergence quality lm
     torchrun --standalone --nproc-per-node 4 -m bench.experiments.convergence quality digits
@@ -21,6 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
@@ -48,6 +50,7 @@ def _train(
     learner: Learner, distribute: Callable[[nn.Module], nn.Module], points: int = 1
 ) -> Curve:
     ddp, curve, seconds = distribute(learner.model), [], 0.0
+    learner.optimizer.param_groups[0]["params"] = list(ddp.parameters())  # FSDP2 makes new ones
     for point in range(points):
         dist.barrier()
         start = time.perf_counter()
@@ -57,9 +60,8 @@ def _train(
             learner.optimizer.step()
             learner.schedule.step()
         seconds += time.perf_counter() - start
-        if dist.get_rank() == 0:
-            with torch.no_grad():
-                curve.append({"seconds": seconds, **learner.evaluate()})
+        with torch.no_grad():
+            curve.append({"seconds": seconds, **learner.evaluate()})
     return curve
 
 
@@ -80,11 +82,10 @@ def _quality(arguments: argparse.Namespace) -> None:
         learner = LEARNERS[arguments.learner](seed)
         if name == _PREDICTING:
             predict_weights(learner)
-        if curve := _train(learner, wrap):
-            done[key(name, seed)] = curve[-1]
-            say(f"{key(name, seed)}: held-out loss {curve[-1]['loss']:.4f}")
-            if path:
-                path.write_text(json.dumps(done, indent=1))
+        done[key(name, seed)] = last = _train(learner, wrap)[-1]
+        say(f"{key(name, seed)}: held-out loss {last['loss']:.4f}")
+        if path and dist.get_rank() == 0:
+            path.write_text(json.dumps(done, indent=1))
     if dist.get_rank() == 0:
         runs = {name: [done[key(name, seed)] for seed in seeds] for name in ways}
         print_table([_quality_row(name, each, runs["exact"]) for name, each in runs.items()])
@@ -110,21 +111,47 @@ def _with_torch_hook(state: object, hook: Callable[..., Any], model: nn.Module) 
     return ddp
 
 
-def _race(arguments: argparse.Namespace) -> None:
-    low_rank = powerSGD_hook.PowerSGDState(
-        None, matrix_approximation_rank=4, start_powerSGD_iter=10
-    )
-    ways = {
+def _with_power_sgd(model: nn.Module) -> nn.Module:
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=10)
+    return _with_torch_hook(state, powerSGD_hook.powerSGD_hook, model)
+
+
+def _fully_sharded(model: nn.Module) -> nn.Module:
+    """It sends as many bytes as DDP, and also gathers during the forward pass."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return model
+
+
+def _ours(**options: Any) -> Callable[[nn.Module], nn.Module]:
+    # The model is so small that the usual buckets would leave the planner only two.
+    return functools.partial(bucketline.wrap, bucket_cap_mb=0.02, **options)
+
+
+_RACES: dict[str, dict[str, Callable[[nn.Module], nn.Module]]] = {
+    "compression": {
         "stock DDP": DistributedDataParallel,
         "DDP, fp16 hook": functools.partial(
             _with_torch_hook, None, default_hooks.fp16_compress_hook
         ),
-        "DDP, PowerSGD of rank 4": functools.partial(
-            _with_torch_hook, low_rank, powerSGD_hook.powerSGD_hook
-        ),
+        "DDP, PowerSGD of rank 4": _with_power_sgd,
         "Bucketline, int8": functools.partial(bucketline.wrap, **_OPTIONS["int8"]),
         "Bucketline, stale, int8": functools.partial(bucketline.wrap, **_OPTIONS["stale, int8"]),
-    }
+    },
+    "overlap": {
+        "stock DDP": DistributedDataParallel,
+        "DDP, small buckets": functools.partial(DistributedDataParallel, bucket_cap_mb=0.1),
+        "FSDP2": _fully_sharded,
+        "Bucketline": _ours(),
+        "Bucketline, overlap_forward": _ours(overlap_forward=True),
+        "Bucketline, stale": _ours(staleness=1),
+    },
+}
+
+
+def _race(arguments: argparse.Namespace) -> None:
+    ways = _RACES[arguments.field]
     curves = {name: _train(language_model(0), way, points=20) for name, way in ways.items()}
     if dist.get_rank() == 0:
         print_table([{"way": name, **curve[-1]} for name, curve in curves.items()])
@@ -162,6 +189,7 @@ def main() -> None:
     quality.add_argument("--results", type=Path, metavar="JSON", help="keeps runs, to resume from")
     quality.set_defaults(run=_quality)
     race = commands.add_parser("race", help="the language model's loss against the clock")
+    race.add_argument("field", choices=_RACES, nargs="?", default="compression")
     race.add_argument("--plot", type=Path, metavar="FILE")
     race.set_defaults(run=_race)
     arguments = parser.parse_args()

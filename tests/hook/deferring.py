@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketline
 from bucketline import _planning
 from bucketline._hook.ddp.layout import Contents
+from bucketline._hook.delivery.deferred import Deferred
 from hook.harness import (
     assert_close,
     assert_same_on_all_ranks,
@@ -73,20 +75,16 @@ def pending(ddp):
 
 
 @contextlib.contextmanager
-def counting_deferred_steps(ddp):
-    """Yields a list that gains how many updates are pending when each forward pass begins."""
-    counts = []
-    handle = ddp.register_forward_pre_hook(_Counter(counts), prepend=True)
-    yield counts
-    handle.remove()
+def counting_deferred_steps():
+    """Yields a list that gains how many updates are pending when a forward pass has begun."""
+    counts, begin = [], Deferred.begin_forward
 
+    def counting(delivery, **options):
+        counts.append(delivery._backlog.updates)
+        begin(delivery, **options)
 
-class _Counter:
-    def __init__(self, counts):
-        self.counts = counts
-
-    def __call__(self, ddp, _):
-        self.counts.append(pending(ddp))
+    with mock.patch.object(Deferred, "begin_forward", counting):
+        yield counts
 
 
 def sgd(parameters):
@@ -113,10 +111,10 @@ def like_stock(
     stock = DistributedDataParallel(seeded(make_model), **dict(ddp))
     expected = run(stock), weights(stock)
     ours = deferring(seeded(make_model), ddp=ddp, **options)
-    with counting_deferred_steps(ours) as counts:
+    with counting_deferred_steps() as counts:
         actual = run(ours), weights(ours)
     close(actual, expected)
-    assert_same_on_all_ranks(actual[1])
+    assert_same_on_all_ranks([each.cpu() for each in actual[1]])
     assert sum(map(bool, counts)) >= deferred_steps, (
         counts,
         str(bucketline.state_of(ours).report()),

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from frameworks import STALE_INT8, act_as_if_under_torchrun, examples
 
 import bucketline
+from hook.deferring import counting_deferred_steps, write_plan
 from manual import run_sample
 from ranks import run_ranks
 
@@ -66,6 +67,20 @@ def _trains_like_ddp(folder):
         )
         assert_same_weights(by_hand, stock)
         assert by_hand.counts[0] >= 12
+
+
+def _defers_updates(folder):
+    plan = write_plan(Learner(), folder / f"plan {dist.get_rank()}.json")
+    usual = {"max_epochs": 4, "accumulate_grad_batches": 1}
+    for learner, clipping in ((Learner, {"gradient_clip_val": 0.1}), (ByHand, {})):
+        strategy = BucketlineStrategy(overlap_forward=True, plan=plan, bucket_cap_mb=1e-6)
+        with counting_deferred_steps() as counts:
+            actual = fit(strategy, folder, learner(), **usual, **clipping)
+        assert_same_weights(actual, fit("ddp", folder, learner(), **usual, **clipping))
+        if learner is Learner:
+            assert sum(map(bool, counts)) >= 20, counts
+        else:
+            assert "off, because no forward pass" in str(bucketline.state_of(actual).report())
 
 
 def _resumes(folder):
@@ -127,6 +142,7 @@ def _writes_an_emergency_checkpoint(folder):
 def _on_two_ranks(folder):
     act_as_if_under_torchrun()
     os.chdir(folder)
+    _defers_updates(folder)
     for case in (_trains_like_ddp, _resumes, _finds_the_scaler, _validates_and_fits_again):
         case(folder)
     names = run_sample("frameworks.md", "Lightning", module=Learner(), loader=loader())

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from frameworks import STALE_INT8, Regression, act_as_if_under_torchrun, examples
 
 import bucketline
+from hook.deferring import counting_deferred_steps, write_plan
 from manual import run_sample
 from ranks import run_ranks
 
@@ -33,11 +34,12 @@ def make_trainer(folder, use_cpu=True, **model):
     return Trainer(args=arguments, train_dataset=examples(48), **model or {"model": Regression()})
 
 
-def train(folder, options, resume=None):
+def train(folder, options, resume=None, **arguments):
     """Returns the weights and the hook's state."""
     from bucketline.integrations.transformers import attach
 
     trainer = make_trainer(folder)
+    vars(trainer.args).update(arguments)
     state = None if options is None else attach(trainer, **options)
     trainer.train(resume)
     if state is not None:
@@ -50,16 +52,16 @@ def train(folder, options, resume=None):
     return trainer.model.state_dict(), state
 
 
-def accelerated(with_hook):
+def accelerated(with_hook, count=48, **options):
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     model = Regression()
-    loader = torch.utils.data.DataLoader(examples(48), 2)
+    loader = torch.utils.data.DataLoader(examples(count), 2)
     ddp, optimizer, loader = accelerator.prepare(
         model, torch.optim.SGD(model.parameters(), 0.05), loader
     )
-    state = bucketline.attach(ddp) if with_hook else None
+    state = bucketline.attach(ddp, **options) if with_hook else None
     for batch in loader:
         with accelerator.accumulate(ddp):
             accelerator.backward(ddp(**batch)["loss"])
@@ -90,6 +92,20 @@ def _a_new_model_for_each_run(folder):
     assert (state.report().steps, state.report().collectives_per_step) == (3, 3)
 
 
+def _deferring_updates(folder):
+    plan = write_plan(Regression(), folder / f"plan {dist.get_rank()}.json", shares=(1,))
+    options = {"overlap_forward": True, "plan": plan}
+    runs = [
+        lambda ours: train(folder / "late", options if ours else None, max_steps=20, save_steps=9),
+        lambda ours: accelerated(ours, 160, **options),
+    ]
+    for run in runs:
+        with counting_deferred_steps() as counts:
+            actual, state = run(True)
+        torch.testing.assert_close(actual, run(False)[0])
+        assert sum(map(bool, counts)) >= 15, (counts, str(state.report()))
+
+
 def _two_ranks(folder):
     # On several CPU ranks, early versions load their optimizer to "cpu:0", which torch refuses.
     torch.serialization.register_package(
@@ -109,6 +125,7 @@ def _two_ranks(folder):
         assert state.report().steps == 6
         assert len(list(run.glob("checkpoint-4/bucketline_*"))) == (2 if codec else 1)
 
+    _deferring_updates(folder)
     _a_new_model_for_each_run(folder / "again")
     trainer = make_trainer(folder / "sample")
     assert run_sample("frameworks.md", "Transformers", trainer=trainer)["state"].report().steps == 6

@@ -32,6 +32,7 @@ def _rank(rank: int, store: str, steps: int, results: "SimpleQueue[object]") -> 
         "A hook that sends nothing": DistributedDataParallel(_transformer()),
         "Stock DDP": DistributedDataParallel(_transformer()),
         "`bucketline.wrap`": bucketline.wrap(_transformer()),
+        "With `overlap_forward`": bucketline.wrap(_transformer(), overlap_forward=True),
     }
     next(iter(models.values())).register_comm_hook(None, noop_hook)
     optimizers = {name: torch.optim.SGD(model.parameters(), 1e-4) for name, model in models.items()}
@@ -75,3 +76,6 @@ def training(targets: Targets, rounds: int) -> None:
         ),
     )
     targets.at_most("Our overhead in training / stock DDP's", 0.333, overheads[2] / overheads[1])
+    *_, plain, overlapping = steps.values()
+    slowdown = statistics.median(map(float.__truediv__, overlapping, plain))
+    targets.at_most("A local step with `overlap_forward` / without", 1.02, slowdown)

@@ -8,9 +8,9 @@ from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import Bucket, Workload
 
-# What deferring takes from the training thread.
-TENSOR_COST = 15e-6
-GROUP_COST = 150e-6
+# About what deferring takes from the training thread of an AMD EPYC, with clipping and SGD.
+TENSOR_COST = 20e-6
+GROUP_COST = 250e-6
 NORM_COST_PER_BYTE = 1e-10  # of one rank's share
 
 

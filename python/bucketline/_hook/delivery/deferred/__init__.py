@@ -98,7 +98,9 @@ class Deferred(Synchronous):
 
     @property
     def objection(self) -> str | None:
-        return _COMPILED if self._compiler.has_interfered else self._objection
+        if self._compiler.has_interfered:
+            return _COMPILED
+        return self._first_use.objection_to_all or self._objection
 
     @property
     def has_raised(self) -> bool:

@@ -11,6 +11,9 @@ from bucketline._hook.delivery.deferred import aliases, guards
 from bucketline._hook.record.clock import Clock, Mark
 from bucketline._hook.record.recorder import WatchedForward
 
+_UNSEEN = "a parameter whose use cannot be seen"
+_ALIASED = "a kept alias of a parameter, such as a state_dict()"
+
 
 class _Watcher:
     """The keeper of a parameter until its first use."""
@@ -48,9 +51,17 @@ class FirstUse:
     def objection_to(self, parameter: torch.Tensor) -> str | None:
         """Why its update cannot wait."""
         if id(parameter) not in self.noticed:
-            return "a parameter whose use cannot be seen"
+            return _UNSEEN
         if aliases.is_parameter_aliased(parameter, self._module.holders_of_a_parameter):
-            return "a kept alias of a parameter, such as a state_dict()"
+            return _ALIASED
+        return None
+
+    @property
+    def objection_to_all(self) -> str | None:
+        if not self.noticed:
+            return "no forward pass has shown when the parameters are used"
+        if self.noticed <= self._aliased:
+            return "every parameter has an alias, as from a state_dict() that is kept"
         return None
 
     def begin(self) -> None:

@@ -22,7 +22,7 @@ from bucketline._hook.ddp.compiler import never_compiled
 class Reader(enum.Enum):
     """Who asks for `.grad`. What user code does with a tensor cannot all be seen."""
 
-    KNOWN = enum.auto()  # torch's clipping, loss scaling and zero_grad
+    KNOWN = enum.auto()  # the clipping of torch and Accelerate, loss scaling and zero_grad
     OPTIMIZER = enum.auto()
     OTHER = enum.auto()
 
@@ -35,7 +35,7 @@ class Keeper(Protocol):
 
 _KEEPERS: dict[int, Keeper] = {}
 _GRAD: Any = vars(torch._C.TensorBase)["grad"]
-_KNOWN_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
+_KNOWN_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler", "accelerate.accelerator")
 _ZEROING_MODULES = ("torch.optim.optimizer", "torch.nn.modules.module")
 
 _ATTRIBUTES = "shape ndim dtype device layout nbytes requires_grad grad_fn"

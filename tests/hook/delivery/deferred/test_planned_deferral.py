@@ -1,0 +1,111 @@
+"""The hook decides by itself what to defer, and tells the user how that went."""
+
+import dataclasses
+import json
+import time
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import bucketline
+from bucketline._hook.tuning.gauge import JobGauge
+from bucketline._planning.model.links import Link, link_network
+from hook.deferring import deferring, pending, sgd, usual_loop
+from hook.harness import Mlp, hooked, loss_of, seeded
+from ranks import run_ranks
+
+
+class _Slow(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 64), *(nn.Linear(64, 64) for _ in range(4)))
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+            time.sleep(0.004)
+        return x
+
+
+def _report(ddp):
+    return str(bucketline.state_of(ddp).report())
+
+
+def _on_a_link(gbit, model=None, *, has_spare_core=True):
+    """The hook profiles the model for real, and is told of this link."""
+    network = dataclasses.replace(link_network(2, Link.of(gbit, 25), 1), spare_core=has_spare_core)
+    with mock.patch.multiple(
+        JobGauge,
+        time_network=lambda *_, **__: network,
+        has_spare_core=lambda _: has_spare_core,
+        slowdowns=lambda *_: (1.0, 1.0),
+    ):
+        ddp = hooked(model or seeded(_Slow), overlap_forward=True)
+        usual_loop(ddp)
+    return ddp
+
+
+def _planning(folder):
+    for ddp in (_on_a_link(1000), _on_a_link(0.01, has_spare_core=False)):
+        assert not pending(ddp)
+        assert "nothing is deferred" in _report(ddp)
+
+    kept = (model := seeded(_Slow)).state_dict()
+    assert "off, because every parameter has an alias" in _report(_on_a_link(0.01, model))
+    assert torch.equal(kept["0.weight"], model[0].weight)
+
+    ddp = _on_a_link(0.01)
+    assert pending(ddp)
+    assert "deferred, which hides" in _report(ddp)
+    assert "waited for" not in _report(ddp)
+    profile, timeline = (folder / f"{kind} {dist.get_rank()}.json" for kind in ("plan", "timeline"))
+    bucketline.state_of(ddp).save_profile(profile)
+    bucketline.state_of(ddp).save_timeline(timeline)
+    names = {each["name"] for each in json.loads(timeline.read_text())["traceEvents"]}
+    assert {"reduce-scatter", "all-gather", "update"} <= names
+
+    dist.barrier()
+    again = hooked(seeded(_Slow), overlap_forward=True, plan=folder / "plan 0.json")
+    usual_loop(again)
+    assert pending(again)
+
+
+def _forcing_waits():
+    ddp = deferring(seeded(Mlp), shares=(1,))
+    optimizer = sgd(ddp.parameters())
+    for step in range(24):
+        loss_of(ddp, step).backward()
+        if dist.get_rank() == 1:
+            torch.stack([each.grad.max() for each in ddp.parameters()])
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 10:
+            assert bool(pending(ddp)) == (dist.get_rank() == 0)
+            assert (f"reading a gradient, at {__file__}:" in _report(ddp)) == (dist.get_rank() == 1)
+    # One rank's waits hold up all of them, so all stop paying for the halves.
+    assert not pending(ddp)
+    assert "off, because the training loop needs the gradients" in _report(ddp)
+
+
+def _memory():
+    """The late values lie in DDP's buckets, and nowhere else."""
+    ddp = deferring(seeded(Mlp), shares=(1,), ddp={"gradient_as_bucket_view": True})
+    optimizer = sgd(ddp.parameters())
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_of(ddp, step).backward()
+    late = bucketline.state_of(ddp)._hook._delivery._backlog.by_parameter
+    assert all(each.is_owed for each in late.values())
+    for each in ddp.parameters():
+        assert late[id(each)].values.data_ptr() == each.grad.data_ptr()
+
+
+def _all(folder):
+    _planning(folder)
+    _forcing_waits()
+    _memory()
+
+
+def test_planning_reports_and_memory(tmp_path):
+    run_ranks(2, _all, tmp_path)
