@@ -124,11 +124,8 @@ def _fully_sharded(model: nn.Module) -> nn.Module:
     return model
 
 
-def _ours(**options: Any) -> Callable[[nn.Module], nn.Module]:
-    # The model is so small that the usual buckets would leave the planner only two.
-    return functools.partial(bucketline.wrap, bucket_cap_mb=0.02, **options)
-
-
+# The model is so small that the usual buckets would leave the planner little choice.
+_wrap_finely = functools.partial(bucketline.wrap, bucket_cap_mb=0.02)
 _RACES: dict[str, dict[str, Callable[[nn.Module], nn.Module]]] = {
     "compression": {
         "stock DDP": DistributedDataParallel,
@@ -143,9 +140,9 @@ _RACES: dict[str, dict[str, Callable[[nn.Module], nn.Module]]] = {
         "stock DDP": DistributedDataParallel,
         "DDP, small buckets": functools.partial(DistributedDataParallel, bucket_cap_mb=0.1),
         "FSDP2": _fully_sharded,
-        "Bucketline": _ours(),
-        "Bucketline, overlap_forward": _ours(overlap_forward=True),
-        "Bucketline, stale": _ours(staleness=1),
+        "Bucketline": _wrap_finely,
+        "Bucketline, overlap_forward": functools.partial(_wrap_finely, overlap_forward=True),
+        "Bucketline, stale": functools.partial(_wrap_finely, staleness=1),
     },
 }
 
