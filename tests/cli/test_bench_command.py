@@ -15,6 +15,7 @@ import bucketline
 from bucketline._cli import main
 from bucketline._microbenchmark.case import Buffers, Case
 from bucketline._microbenchmark.sweep import Sweep, measure
+from bucketline._options import OPS
 from ranks import run_python, run_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -72,6 +73,8 @@ def test_bench_joins_a_torchrun_job():
         ),
         ("reduce_scatter -b 48 -e 192 -i 1 -f 4 -g 3", [(48, 4, -1), (192, 16, -1)]),
         ("all_gather -b 64 -e 64 --ranks 2 -t 2 -r all", [(64, 4, -1)]),
+        ("scatter -b 64 -e 64 -r all --compare", [(64, 8, 0), (64, 8, 1)]),
+        ("sendrecv -b 64 -e 64 -g 3 --lanes 2 --compare", [(64, 16, -1)]),
     ],
 )
 def test_command_lines_of_nccl_tests_give_its_sizes_counts_and_roots(arguments, expected):
@@ -99,6 +102,11 @@ def _sweep_everything():
         ("broadcast", (None,), 2, None),
         ("all_gather", (None,), None, None),
         ("barrier", (None,), None, None),
+        ("reduce", ("band", "bor", "bxor"), 0, None),
+        ("gather", (None,), 1, None),
+        ("scatter", (None,), 2, None),
+        ("all_to_all", (None,), None, None),
+        ("sendrecv", (None,), None, None),
     ]:
         sizes = [0] if collective == "barrier" else [0, 8, 30_000]
         settings = (1, 0, True, "auto", compression, 1, "auto", "cpu", False)
@@ -116,9 +124,15 @@ def test_every_collective_dtype_and_op_is_predictable():
     assert [row for row in rows if row["wrong"] != 0] == []
 
 
-@pytest.mark.parametrize("op", ["sum", "avg", "min", "max", "prod"])
-def test_a_collective_that_did_nothing_is_counted_wrong(op):
-    case = Case("all_reduce", 5000, torch.float32, op, None, None, rank=1, world_size=3)
+@pytest.mark.parametrize(
+    ("collective", "op"),
+    [
+        *(("all_reduce", op) for op in OPS),
+        *((name, None) for name in ("gather", "scatter", "all_to_all", "sendrecv")),
+    ],
+)
+def test_a_collective_that_did_nothing_is_counted_wrong(collective, op):
+    case = Case(collective, 6000, torch.float32, op, 1, None, rank=1, world_size=3)
     assert Buffers(case, torch.device("cpu")).count_wrong() > 1000
 
 
@@ -139,6 +153,7 @@ def test_a_collective_that_did_nothing_is_counted_wrong(op):
         ("bench all_reduce -z 1 --device cuda", "for the CPU only"),
         ("bench reduce -r some", "a whole number from 0"),
         ("bench broadcast --compression int8", "all_reduce only"),
+        ("bench all_to_all --algorithm ring", "no choice of --algorithm"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, words, capsys):

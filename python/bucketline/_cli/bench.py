@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from bucketline._microbenchmark.case import Case
     from bucketline._microbenchmark.sweep import Sweep
 
+# As in nccl-tests, "sendrecv" has each rank send to the next and receive from the one before.
+_CALLS = (*(name for name in CATALOGUE.collectives if name not in ("send", "recv")), "sendrecv")
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_WITHOUT_ALGORITHMS = ("gather", "scatter", "all_to_all", "sendrecv")
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _MOST_LOCAL_RANKS = 256
@@ -50,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "collective",
         type=lambda text: text.replace("-", "_"),
-        choices=CATALOGUE.collectives,
+        choices=_CALLS,
         metavar="COLLECTIVE",
-        help=", ".join(CATALOGUE.collectives),
+        help=", ".join(_CALLS),
     )
     add("-b", "--minbytes", type=values.size, metavar="SIZE", help="smallest size (default: 8)")
     add("-e", "--maxbytes", type=values.size, metavar="SIZE", help="largest size (default: 32M)")
@@ -150,10 +154,11 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
     from bucketline._microbenchmark.sweep import Sweep
 
     collective = arguments.collective
-    codec = None if arguments.compression == "none" else arguments.compression
+    codec = _options.check_compression(arguments.compression, arguments.algorithm)
     if codec is not None and collective != "all_reduce":
         raise ValueError("--compression is for all_reduce only")
-    _options.check_compression(codec, arguments.algorithm)
+    if arguments.algorithm != "auto" and collective in _WITHOUT_ALGORITHMS:
+        raise ValueError(f"{collective} has no choice of --algorithm")
     if arguments.blocking and arguments.device == "cuda":
         raise ValueError("-z 1 is for the CPU only; on a GPU the calls are queued")
     all_ops = ("sum", "avg") if codec else _options.OPS[: -len(_options.BITWISE_OPS)]
@@ -163,13 +168,14 @@ def _plan_sweep(arguments: argparse.Namespace) -> "Sweep":
         arguments.minbytes, arguments.maxbytes, arguments.stepfactor, arguments.stepbytes
     )
     if arguments.device == "cpu" and collective != "barrier":
-        _check_memory(sizes[-1] * arguments.lanes, _local_ranks(arguments))
+        vectors = 2 if collective in ("all_to_all", "sendrecv") else 1
+        _check_memory(sizes[-1] * vectors * arguments.lanes, _local_ranks(arguments))
     return Sweep(
         collective=collective,
         sizes=[0] if collective == "barrier" else sizes,
         dtypes=_DTYPES if dtype == "all" else (dtype,),
         ops=ops if "reduce" in collective else (None,),
-        root=arguments.root if collective in ("broadcast", "reduce") else None,
+        root=arguments.root if collective in _ROOTED else None,
         iterations=arguments.iters,
         warmup=arguments.warmup_iters,
         check=arguments.check > 0,

@@ -14,6 +14,7 @@ from bucketline._comm.communicator import Communicator
 from bucketline._microbenchmark.case import SHARDED, Buffers, Case
 from bucketline._microbenchmark.contenders import Call, bucketline_call, torch_call
 from bucketline._microbenchmark.timing import seconds_per_call
+from bucketline._options import BITWISE_OPS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _cases(sweep: Sweep, comm: Communicator) -> Iterator[Case]:
     for name, op, root, size in itertools.product(sweep.dtypes, sweep.ops, roots, sweep.sizes):
         dtype = getattr(torch, name)
         needs_floats = op == "avg" or sweep.compression is not None
-        if is_sweeping and needs_floats and not dtype.is_floating_point:
+        if is_sweeping and (op in BITWISE_OPS if dtype.is_floating_point else needs_floats):
             continue
         count = size // dtype.itemsize // multiple * multiple
         yield Case(
