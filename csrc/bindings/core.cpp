@@ -105,6 +105,8 @@ void bind_dispatcher(py::module_& module) {
       .def("is_busy", &Dispatcher::is_busy)
       .def("abort", &Dispatcher::abort)
       .def("fail", [](Dispatcher& self, const py::handle& error) { self.fail(failure_of(error)); })
+      .def("withdraw",
+           [](Dispatcher& self, const py::handle& error) { self.withdraw(failure_of(error)); })
       .def("close", &Dispatcher::close)
       .def("endings", [](Dispatcher& self) { return self.host().endings(); })
       .def("join", [](Dispatcher& self,

@@ -197,6 +197,10 @@ void Dispatcher::fail(const Failure& failure) {
   if (!is_forked_copy()) host_->fail(failure);
 }
 
+void Dispatcher::withdraw(const Failure& failure) {
+  if (!is_forked_copy()) host_->withdraw(failure);
+}
+
 void Dispatcher::close(const std::optional<std::string>& reason) {
   if (is_forked_copy()) return;
   if (reason && is_busy()) host_->abort(*reason);

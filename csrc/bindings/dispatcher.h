@@ -52,6 +52,7 @@ class Dispatcher {
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }
   void abort(const std::string& reason);
   void fail(const Failure& failure);
+  void withdraw(const Failure& failure);
   // With a `reason`, what is pending fails instead of being awaited.
   void close(const std::optional<std::string>& reason);
 

@@ -184,7 +184,12 @@ Judge::Ruling Judge::rule(double elapsed, std::span<const LaneStatus> lanes,
   if (hearsay_ && is_borne_out(hearsay_->verdict)) ruling.failure = hearsay_->verdict;
   if (hearsay_ && time_ - hearsay_->since > 4 * kAnswerWithin) hearsay_.reset();
   for (size_t i = 0; i < lanes_ + transfers.size() && !ruling.failure; ++i) {
-    rule_on(watches_[i], i < lanes_ ? lanes[i] : transfers[i - lanes_], ruling);
+    const LaneStatus& status = i < lanes_ ? lanes[i] : transfers[i - lanes_];
+    // A receive may be posted hours ahead, so a transfer's timeout runs only while it is awaited.
+    if (i >= lanes_ && !status.has_waiters() && !transfers[roll_.own_rank()].has_waiters()) {
+      watches_[i].moved_anywhere_at = time_;
+    }
+    rule_on(watches_[i], status, ruling);
   }
   if (!ruling.failure && suspicion_) ruling.failure = rule_on(*suspicion_);
   ruling.ask = choose_whom_to_ask();

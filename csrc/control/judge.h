@@ -48,7 +48,8 @@ class Judge {
   double timeout() const { return patience_.timeout; }
   void set_timeout(double seconds) { patience_.timeout = seconds; }
 
-  // `transfers` has a status for each peer. This rank's own is for receives from any source.
+  // `transfers` has a status for each peer. This rank's own is for receives from any source, and
+  // its waiters wait for all peers.
   Ruling rule(double elapsed, std::span<const LaneStatus> lanes,
               std::span<const LaneStatus> transfers = {});
 

@@ -59,6 +59,12 @@ void Monitor::pronounce(const Failure& failure) {
   doorbell_.ring();
 }
 
+void Monitor::withdraw(const Failure& failure) {
+  if (has_failed()) return;
+  has_spread_ = true;
+  fail(failure);
+}
+
 void Monitor::blame_self(const std::string& reason, FailureKind kind) {
   fail({kind, text("rank ", labels_.of(rank_), " ", reason), {labels_.of(rank_)}});
 }
@@ -203,7 +209,7 @@ void Monitor::post(int peer, const ControlMessage& message) {
 // Every rank passes the verdict on before its own caller learns of it. Whoever sees that rank exit
 // has therefore already heard the true cause, and does not blame the messenger.
 void Monitor::spread(const Failure& failure) {
-  if (!std::exchange(has_spread_, true)) {
+  if (!has_spread_.exchange(true)) {
     for (int peer = 0; peer < std::ssize(connections_); ++peer) post(peer, failure);
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Relay> relay = relay_;

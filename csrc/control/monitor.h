@@ -39,6 +39,8 @@ class Monitor {
   void fail(const Failure& failure);
   // Like fail(), but the other ranks are told first, so it takes a moment.
   void pronounce(const Failure& failure);
+  // Like fail(), but nobody is told. For a rank that is about to close.
+  void withdraw(const Failure& failure);
   // `reason` and `symptom` continue a sentence that starts with the rank.
   void blame_self(const std::string& reason, FailureKind kind = FailureKind::kPeer);
   void suspect(int rank, const std::string& symptom);
@@ -80,9 +82,7 @@ class Monitor {
   std::function<void()> on_failure_;
   Doorbell doorbell_;
 
-  // The thread's own.
-  std::vector<Connection> connections_;
-  bool has_spread_ = false;
+  std::vector<Connection> connections_;  // the thread's own
 
   mutable std::mutex mutex_;
   std::condition_variable judge_consulted_;
@@ -95,6 +95,7 @@ class Monitor {
 
   std::atomic<int> awaited_peer_{-1};
   std::atomic<bool> failed_{false};
+  std::atomic<bool> has_spread_{false};
   std::atomic<bool> closing_{false};
   std::thread thread_;
 };

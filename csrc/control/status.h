@@ -35,6 +35,10 @@ class alignas(64) LaneStatus {
   void finish() { bump(phase_); }
   void wait_on(int peer) { awaited_.store(peer, std::memory_order_relaxed); }
 
+  // Any thread may count those who wait for transfers.
+  void count_waiters(int change) { waiters_.fetch_add(change, std::memory_order_relaxed); }
+
+  bool has_waiters() const { return waiters_.load(std::memory_order_relaxed) != 0; }
   uint64_t finished() const { return phase_.load(std::memory_order_relaxed) / 2; }
   int awaited() const { return awaited_.load(std::memory_order_relaxed); }
 
@@ -60,6 +64,7 @@ class alignas(64) LaneStatus {
   std::atomic<uint64_t> progress_{0};
   std::array<std::atomic<uint64_t>, 3> call_{};
   std::atomic<int> awaited_{-1};
+  std::atomic<int> waiters_{0};
 };
 
 }  // namespace bucketline

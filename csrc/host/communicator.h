@@ -44,6 +44,7 @@ class Communicator final : public Path, public Supervisor {
   std::shared_ptr<Endings> endings() const { return engine_.endings(); }
 
   void fail(const Failure& failure) { monitor_.fail(failure); }
+  void withdraw(const Failure& failure) { monitor_.withdraw(failure); }
   void join(std::shared_ptr<Relay> relay) { monitor_.join(std::move(relay)); }
   void set_timeout(double seconds) { monitor_.set_timeout(seconds); }
   void shorten_timeout(double seconds) { monitor_.shorten_timeout(seconds); }

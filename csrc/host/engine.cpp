@@ -1,6 +1,7 @@
 #include "host/engine.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "base/thread.h"
@@ -9,22 +10,33 @@
 namespace bucketline {
 namespace {
 
-// Lets the other ranks see past this one, while a thread waits for a transfer.
+// The peer whose transfers a wait for this operation, or else for all, depends on.
+std::optional<int> peer_of(const Operation* awaited) {
+  if (awaited == nullptr) return kAnySource;
+  if (!is_transfer(awaited->signature.collective)) return std::nullopt;
+  return awaited->call.request.root;
+}
+
+// While a thread waits for a transfer, its timeout runs and the other ranks can see past this one.
 class AwaitedPeer {
  public:
   AwaitedPeer(Monitor& monitor, const Operation* awaited)
-      : monitor_(awaited != nullptr && is_transfer(awaited->signature.collective) ? &monitor
-                                                                                  : nullptr) {
-    if (monitor_ != nullptr) monitor_->note_awaited_peer(awaited->call.request.root);
+      : monitor_(monitor), peer_(peer_of(awaited)) {
+    if (!peer_) return;
+    monitor_.transfers_with(*peer_).count_waiters(1);
+    monitor_.note_awaited_peer(*peer_);
   }
   AwaitedPeer(const AwaitedPeer&) = delete;
   AwaitedPeer& operator=(const AwaitedPeer&) = delete;
   ~AwaitedPeer() {
-    if (monitor_ != nullptr) monitor_->note_awaited_peer(-1);
+    if (!peer_) return;
+    monitor_.transfers_with(*peer_).count_waiters(-1);
+    monitor_.note_awaited_peer(-1);
   }
 
  private:
-  Monitor* monitor_;
+  Monitor& monitor_;
+  std::optional<int> peer_;
 };
 
 }  // namespace
@@ -34,7 +46,8 @@ Engine::Engine(const Topology& topology, const Link& link, Mesh& mesh, Monitor& 
       doorbell_(mesh.doorbell),
       awaited_spin_(spin_while_awaited(topology)),
       background_spin_(spin_in_background(topology)) {
-  transfers_.emplace(topology, std::move(mesh.channels.back()), link.largest_block, monitor);
+  transfers_ = std::make_unique<Transfers>(topology, std::move(mesh.channels.back()),
+                                           link.largest_block, monitor);
   mesh.channels.pop_back();
   for (auto& channels : mesh.channels) {
     LaneStatus& status = monitor.host_lane(lanes_.size());
@@ -117,8 +130,10 @@ bool Engine::wait_until(double deadline, const Operation& operation, const WaitC
 
 bool Engine::watch(const Operation& operation, uint64_t ticket) {
   const Lock lock(mutex_);
-  if (operation.is_pending()) tickets_.emplace(&operation, ticket);
-  return operation.is_pending();
+  if (!operation.is_pending()) return false;
+  tickets_.emplace(&operation, ticket);
+  if (const auto peer = peer_of(&operation)) monitor_.transfers_with(*peer).count_waiters(1);
+  return true;
 }
 
 void Engine::drain(const WaitCheck& check) {
@@ -282,9 +297,11 @@ void Engine::retire(Operation& operation, Operation::State state) {
   const std::shared_ptr<Operation> hold = std::move(operation.hold);
   Lock lock(mutex_);
   const auto [first_ticket, last_ticket] = tickets_.equal_range(&operation);
+  const auto peer = first_ticket != last_ticket ? peer_of(&operation) : std::nullopt;
   operation.state.store(state, std::memory_order_release);
   for (auto each = first_ticket; each != last_ticket; each = tickets_.erase(each)) {
     endings_->add(each->second);
+    if (peer) monitor_.transfers_with(*peer).count_waiters(-1);
   }
   pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
   const bool is_awaited = waiters_ != 0;

@@ -6,7 +6,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -83,7 +82,7 @@ class Engine {
   Spin awaited_spin_;
   Spin background_spin_;
   std::vector<std::unique_ptr<Lane>> lanes_;
-  std::optional<Transfers> transfers_;
+  std::unique_ptr<Transfers> transfers_;
   std::vector<Operation*> ended_;
   std::vector<pollfd> watched_;
   Idler idler_;

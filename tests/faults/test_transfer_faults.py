@@ -1,7 +1,9 @@
 """The rank at fault is named in sends, receives and personalized collectives, and in subgroups."""
 
+import contextlib
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -69,6 +71,24 @@ def _absences():
 
 def test_a_peer_stays_away_or_leaves():
     run_ranks(3, _absences)
+
+
+def _receives_posted_far_ahead():
+    rank, tensor = dist.get_rank(), torch.ones(3)
+    for finish in (lambda comm, work: work.get_future().wait(), lambda comm, work: comm.close()):
+        comm = Communicator(timeout=0.3)
+        work = comm.recv(tensor, 1, async_op=True) if rank == 0 else None
+        time.sleep(0.8)
+        comm.barrier()
+        if rank == 0:
+            with contextlib.suppress(CollectiveTimeout):
+                finish(comm, work)
+            _fails(CollectiveTimeout, "has not made the matching call", (1,), work.is_completed)
+        dist.barrier()
+
+
+def test_a_transfers_timeout_runs_only_while_it_is_awaited():
+    run_ranks(2, _receives_posted_far_ahead)
 
 
 def _killed_in_a_subgroup():

@@ -1,6 +1,6 @@
 if(BUCKETLINE_SANITIZE MATCHES fuzzer-no-link)
   add_executable(parsers_fuzz parsers_fuzz.cpp)
-  target_link_libraries(parsers_fuzz PRIVATE bucketline_control -fsanitize=fuzzer)
+  target_link_libraries(parsers_fuzz PRIVATE bucketline_host -fsanitize=fuzzer)
 endif()
 
 find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h PATHS ${PROJECT_SOURCE_DIR}/build/doctest/usr/include

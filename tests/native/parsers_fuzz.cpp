@@ -1,5 +1,6 @@
 // A libFuzzer target for everything that reads bytes from another process: the handshake, the
-// control messages and the header of a TCP message. `make fuzz` runs it.
+// control messages, the header of a TCP message and the frames of sends and receives. `make fuzz`
+// runs it.
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -7,11 +8,14 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "control/judge.h"
 #include "control/messages.h"
+#include "host/transfers/peer_transfers.h"
 #include "transport/setup/handshake.h"
 #include "transport/tcp/tcp_channel.h"
 
@@ -26,20 +30,25 @@ void require(bool condition) {
 constexpr int kWorldSize = 3;
 constexpr size_t kLanes = 2;
 
-// A socket that delivers these bytes and then ends.
-Descriptor delivering(std::span<const char> bytes) {
-  std::array<int, 2> ends{};
-  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  const Descriptor sender(ends[1], "");
-  require(write(sender.get(), bytes.data(), bytes.size()) >= 0);
-  return {ends[0], ""};
-}
+// A socket that delivers these bytes and then ends, and its other end, which takes what is sent.
+struct Delivery {
+  explicit Delivery(std::span<const char> bytes) {
+    std::array<int, 2> ends{};
+    require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+    socket = {ends[0], ""};
+    other_end = {ends[1], ""};
+    require(write(ends[1], bytes.data(), bytes.size()) >= 0 && shutdown(ends[1], SHUT_WR) == 0);
+  }
+
+  Descriptor socket;
+  Descriptor other_end;
+};
 
 void as_handshake(std::span<const char> bytes) {
-  const Descriptor socket = delivering(bytes);
+  const Delivery delivery(bytes);
   HelloReader reader;
   HelloReader::State state = HelloReader::State::kIncomplete;
-  while (state == HelloReader::State::kIncomplete) state = reader.read(socket);
+  while (state == HelloReader::State::kIncomplete) state = reader.read(delivery.socket);
   if (state == HelloReader::State::kClosed) return;
   if (const auto hello = parse_hello(reader.bytes(), {}, kWorldSize, kLanes)) {
     require(std::ranges::count(bytes.first(sizeof(Secret)), 0) == sizeof(Secret));
@@ -51,7 +60,10 @@ void as_control_messages(std::span<const char> bytes) {
   MessageParser parser(kWorldSize, kLanes);
   Judge judge(0, {"a", "b", "c"}, kLanes, {});
   std::vector<LaneStatus> lanes(kLanes);
+  std::vector<LaneStatus> transfers(kWorldSize);
   lanes[0].start({});
+  transfers[1].start({.collective = Collective::kRecv});
+  transfers[1].count_waiters(1);
   std::string understood;
   try {
     for (size_t at = 0; at < bytes.size(); at += 7) {
@@ -59,7 +71,7 @@ void as_control_messages(std::span<const char> bytes) {
       while (const auto message = parser.next()) {
         understood += serialize(*message);
         if (const auto* report = std::get_if<Report>(&*message)) judge.hear(1, *report);
-        for (int tick = 0; tick < 4; ++tick) judge.rule(1, lanes);
+        for (int tick = 0; tick < 4; ++tick) judge.rule(1, lanes, transfers);
       }
     }
   } catch (const Error& error) {
@@ -71,7 +83,7 @@ void as_control_messages(std::span<const char> bytes) {
 void as_tcp_messages(std::span<const char> bytes) {
   constexpr size_t kExpected = 5;
   constexpr size_t kHeader = 16;
-  TcpChannel channel(1, delivering(bytes), 4096);
+  TcpChannel channel(1, Delivery(bytes).socket, 4096);
   std::vector<std::byte> destination(kExpected);
   try {
     for (size_t at = 0;; at += kHeader + kExpected) {
@@ -86,6 +98,40 @@ void as_tcp_messages(std::span<const char> bytes) {
   }
 }
 
+// Whatever the peer says, a send's memory stays as it is, and a receive gets only the peer's bytes.
+void as_frames(std::span<const char> bytes) {
+  const std::string pristine = "(own)";
+  std::array<std::vector<char>, 3> memories;
+  std::array<Operation, 3> operations;
+  const Topology topology{0, {0, 1}};
+  LaneStatus status;
+  Delivery delivery(bytes);
+  PeerTransfers transfers(
+      topology, std::make_unique<TcpChannel>(1, std::move(delivery.socket), 4096), 4096, status);
+  for (size_t i = 0; i < operations.size(); ++i) {
+    memories[i].assign(pristine.begin(), pristine.end());
+    Call& call = operations[i].call;
+    call.request.collective = i == 0 ? Collective::kSend : Collective::kRecv;
+    call.output = SpanList(memories[i].data(), memories[i].size());
+    operations[i].signature = call.signature();
+    transfers.post(operations[i]);
+  }
+  std::vector<Operation*> ended;
+  try {
+    while (!transfers.is_idle()) transfers.advance(false, ended);
+  } catch (const ChannelFault& fault) {
+    require(fault.peer == 1);
+  } catch (const Error& error) {
+    require(error.failure().kind == FailureKind::kMismatch);
+  }
+  for (size_t i = 1; i < operations.size(); ++i) {
+    if (std::ranges::count(ended, &operations[i]) == 0) continue;
+    require(!std::ranges::search(bytes, memories[i]).empty());
+  }
+  transfers.abandon(ended);
+  require(ended.size() == operations.size() && std::ranges::equal(memories[0], pristine));
+}
+
 }  // namespace
 }  // namespace bucketline::testing
 
@@ -94,5 +140,6 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   bucketline::testing::as_handshake(bytes);
   bucketline::testing::as_control_messages(bytes);
   bucketline::testing::as_tcp_messages(bytes);
+  bucketline::testing::as_frames(bytes);
   return 0;
 }

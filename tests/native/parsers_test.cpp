@@ -5,6 +5,7 @@
 #include <string>
 
 #include "control/messages.h"
+#include "host/transfers/frame.h"
 #include "seeded.h"
 #include "transport/setup/handshake.h"
 
@@ -18,15 +19,27 @@ std::string bytes_of(const Value& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
+// A peer's part in the fuzz target's send and two receives, as it travels over TCP.
+std::string three_transfers() {
+  const auto frame = [](Frame::Kind kind) {
+    return bytes_of(std::array<uint64_t, 2>{Frame::kChannelTag, sizeof(Frame)}) +
+           bytes_of(Frame{kind, static_cast<uint32_t>(DType::kUInt8), 5, {}});
+  };
+  const std::string send = frame(Frame::Kind::kSend) + frame(Frame::Kind::kData) +
+                           bytes_of(std::array<uint64_t, 2>{Frame::kBlockChannelTag, 5}) + "hello";
+  return frame(Frame::Kind::kReceive) + send + send;
+}
+
 TEST_CASE("damaged messages do no harm") {
   const std::array samples = {
       bytes_of(Hello{{}, 2, 1}),
       serialize(Report{Report::Reason::kAnswer, {{1, 7, {}}, {}}}) +
           serialize(Failure{FailureKind::kPeer, "rank 2 died", {2}}),
       bytes_of(std::array<uint64_t, 2>{0, 5}) + "hello",
+      three_transfers(),
   };
   std::mt19937 random = seeded(1);
-  for (size_t trial = 0; trial < 6000; ++trial) {
+  for (size_t trial = 0; trial < 8000; ++trial) {
     std::string bytes = samples[trial % samples.size()];
     bytes += bytes.substr(0, random() % bytes.size());
     for (size_t flips = random() % 4; flips > 0; --flips) {

@@ -13,6 +13,7 @@
 #include "schedule/algorithms/algorithms.h"
 #include "schedule/checker.h"
 #include "schedule/model.h"
+#include "schedule/personalized.h"
 
 namespace bucketline::testing {
 namespace {
@@ -30,18 +31,25 @@ Schedules all_ranks(const Form& form, Collective collective, int root, int size)
   return make_schedules(form, collective, root, topology);
 }
 
+void require_right(const Form& form, Collective collective) {
+  for (int size = 1; size <= 64; ++size) {
+    for (const int root : is_rooted(collective) ? std::set{0, size / 2, size - 1} : std::set{0}) {
+      const auto fault = find_fault(collective, root, all_ranks(form, collective, root, size));
+      REQUIRE_MESSAGE(!fault, text(name(form.algorithm), " ", name(collective), " on ", size,
+                                   " ranks, root ", root, ": ", fault.value_or("")));
+    }
+  }
+}
+
 TEST_CASE("every schedule is right on 1 to 64 ranks") {
   for (const Form& form : forms()) {
-    for (int size = 1; size <= 64; ++size) {
-      for (const Collective collective : kScheduled) {
-        for (const int root :
-             is_rooted(collective) ? std::set{0, size / 2, size - 1} : std::set{0}) {
-          const auto fault = find_fault(collective, root, all_ranks(form, collective, root, size));
-          REQUIRE_MESSAGE(!fault, text(name(form.algorithm), " ", name(collective), " on ", size,
-                                       " ranks, root ", root, ": ", fault.value_or("")));
-        }
-      }
-    }
+    for (const Collective collective : kScheduled) require_right(form, collective);
+  }
+}
+
+TEST_CASE("gather, scatter and all-to-all are right on 1 to 64 ranks") {
+  for (const auto collective : {Collective::kGather, Collective::kScatter, Collective::kAllToAll}) {
+    require_right(personalized_form(), collective);
   }
 }
 

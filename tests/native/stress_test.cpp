@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <future>
@@ -49,6 +50,13 @@ class Scattered {
   std::vector<float*> elements_;
 };
 
+// What `sender` has for `receiver` in a personalized collective. All-to-alls are uneven.
+size_t share_between(const Request& request, int sender, int receiver, size_t share) {
+  if (request.collective == Collective::kGather) return receiver == request.root ? share : 0;
+  if (request.collective == Collective::kScatter) return sender == request.root ? share : 0;
+  return share * ((sender + 2 * receiver + share) % 4) / 3;
+}
+
 // One random collective. `shared` draws what the ranks must agree on, `own` everything else.
 class Trial {
  public:
@@ -57,13 +65,17 @@ class Trial {
     Call& call = operation->call;
     Request& request = call.request;
     call.dtype = DType::kFloat32;
-    request = {static_cast<Collective>(below(shared, 5)),
+    request = {kWithData[below(shared, kWithData.size())],
                ReduceOp::kSum,
                static_cast<Algorithm>(below(shared, static_cast<size_t>(Algorithm::kNccl))),
                Compression::kNone,
                0,
                lane};
     if (is_rooted(request.collective)) request.root = static_cast<int>(below(shared, size));
+    if (is_personalized(request.collective)) {
+      lay_out_shares(own);
+      return;
+    }
     if (request.collective == Collective::kAllReduce && below(shared, 2) == 0) {
       request.algorithm = Algorithm::kAuto;
       request.compression = static_cast<Compression>(1 + below(shared, 3));
@@ -92,7 +104,31 @@ class Trial {
   std::shared_ptr<Operation> operation = std::make_shared<Operation>();
 
  private:
+  static constexpr std::array kWithData = {
+      Collective::kAllReduce, Collective::kAllReduce, Collective::kBroadcast,
+      Collective::kReduce,    Collective::kAllGather, Collective::kReduceScatter,
+      Collective::kGather,    Collective::kScatter,   Collective::kAllToAll};
+
+  void lay_out_shares(std::mt19937& own) {
+    Call& call = operation->call;
+    call.request.algorithm = Algorithm::kAuto;
+    std::vector<float> sent;
+    for (int peer = 0; peer < size_; ++peer) {
+      call.input_sizes.push_back(share_between(call.request, rank_, peer, share_));
+      call.output_sizes.push_back(share_between(call.request, peer, rank_, share_));
+      for (size_t i = 0; i < call.input_sizes.back(); ++i)
+        sent.push_back(input_of(rank_, i + peer));
+      for (size_t i = 0; i < call.output_sizes.back(); ++i) {
+        received_.push_back(input_of(peer, i + rank_));
+      }
+    }
+    output_ = std::make_unique<Scattered>(received_.size(), own, call.output);
+    shards_ = std::make_unique<Scattered>(sent.size(), own, call.shards);
+    for (size_t i = 0; i < sent.size(); ++i) (*shards_)[i] = sent[i];
+  }
+
   float expected(const Request& request, size_t index) const {
+    if (is_personalized(request.collective)) return received_[index];
     if (request.collective == Collective::kBroadcast) return input_of(request.root, index);
     if (request.collective == Collective::kAllGather) {
       return input_of(static_cast<int>(index / share_), index % share_);
@@ -111,7 +147,71 @@ class Trial {
   size_t share_;
   std::unique_ptr<Scattered> output_;
   std::unique_ptr<Scattered> shards_;
+  std::vector<float> received_;  // what a personalized collective must leave
 };
+
+// One end of a transfer. Its values tell it from every other.
+class TransferEnd {
+ public:
+  TransferEnd(const Request& request, uint64_t tag, size_t count, size_t number, std::mt19937& own)
+      : values_(count, own, operation->call.output), number_(number) {
+    Call& call = operation->call;
+    call.request = request;
+    call.dtype = DType::kFloat32;
+    call.tag = tag;
+    for (size_t i = 0; i < count && request.collective == Collective::kSend; ++i) {
+      values_[i] = input_of(0, i + number);
+    }
+  }
+
+  void verify() const {
+    for (size_t i = 0; i < values_.size(); ++i) {
+      if (values_[i] != input_of(0, i + number_)) FAIL(text("transfer ", number_, " is wrong"));
+    }
+  }
+
+  std::shared_ptr<Operation> operation = std::make_shared<Operation>();
+
+ private:
+  Scattered values_;
+  size_t number_;
+};
+
+// Random pairs send. Each rank posts its ends in an order of its own, but for that within a tag.
+void use_transfers(Communicator& communicator, int rank, const Job& job, unsigned seed) {
+  constexpr size_t kTransfers = 24;
+  constexpr uint64_t kSharedTags = 3;
+  const size_t size = job.hosts.size();
+  std::mt19937 shared(seed);
+  std::mt19937 own(shared() + rank);
+  std::vector<TransferEnd> ends;
+  for (size_t number = 0; number < kTransfers && size > 1; ++number) {
+    const auto sender = static_cast<int>(below(shared, size));
+    const auto receiver = static_cast<int>((sender + 1 + below(shared, size - 1)) % size);
+    const auto lane = static_cast<int>(below(shared, job.lanes));
+    const size_t count = below(shared, size_t{1} << below(shared, 20));
+    const bool is_from_anyone = below(shared, 4) == 0;
+    const uint64_t tag = is_from_anyone ? kSharedTags + number : below(shared, kSharedTags);
+    if (rank != sender && rank != receiver) continue;
+    Request request{.collective = Collective::kSend, .root = receiver, .lane = lane};
+    if (rank == receiver) {
+      request.collective = Collective::kRecv;
+      request.root = is_from_anyone ? kAnySource : sender;
+    }
+    ends.emplace_back(request, tag, count, number, own);
+  }
+  std::ranges::stable_sort(ends, {}, [salt = own()](const TransferEnd& end) {
+    return mix(salt, end.operation->call.tag);
+  });
+  for (const TransferEnd& end : ends) {
+    std::this_thread::sleep_for(std::chrono::microseconds(below(own, 4) == 0 ? 500 : 0));
+    communicator.submit(end.operation, {});
+  }
+  for (const TransferEnd& end : ends) {
+    communicator.wait(*end.operation, nullptr, {});
+    end.verify();
+  }
+}
 
 // Blocking and asynchronous calls with random delays. `midway` runs between two of them.
 void use_lane(Communicator& communicator, int rank, int size, int lane, unsigned seed,
@@ -149,7 +249,7 @@ Job random_job(unsigned seed, size_t fewest_ranks) {
   return job;
 }
 
-TEST_CASE("random collectives are right") {
+TEST_CASE("random collectives and transfers are right") {
   for (unsigned seed = 0; seed < 16; ++seed) {
     const Job job = random_job(seed, 1);
     const auto size = static_cast<int>(job.hosts.size());
@@ -159,6 +259,7 @@ TEST_CASE("random collectives are right") {
         lanes[lane] = std::async(std::launch::async,
                                  [&, lane] { use_lane(communicator, rank, size, lane, seed); });
       }
+      use_transfers(communicator, rank, job, seed);
       for (auto& lane : lanes) lane.get();
     });
   }
@@ -171,6 +272,9 @@ TEST_CASE("a failure lets go of all memory") {
     const auto size = static_cast<int>(job.hosts.size());
     const int quitter = static_cast<int>(seed) % size;
     run_ranks(job, [&](Communicator& communicator, int rank) {
+      // They fail or finish, depending on when the rank quits.
+      const auto transfers =
+          std::async(std::launch::async, [&] { use_transfers(communicator, rank, job, seed); });
       try {
         use_lane(communicator, rank, size, 0, seed, [&] {
           if (rank == quitter) communicator.abort("quit");
@@ -179,6 +283,7 @@ TEST_CASE("a failure lets go of all memory") {
       } catch (const Error& error) {
         REQUIRE_MESSAGE(error.failure().ranks == std::vector{quitter}, text(error.what()));
       }
+      transfers.wait();
     });
   }
 }

@@ -146,6 +146,11 @@ class Context:
         if self._dispatcher is not None:
             self._dispatcher.fail(error)
 
+    def withdraw(self, error: Error) -> None:
+        """Fails what is pending on this rank alone, which must close next."""
+        if self._dispatcher is not None:
+            self._dispatcher.withdraw(error)
+
     def close(self, cause: BaseException | None = None) -> None:
         """Waits for what is pending, unless an exception is the `cause`."""
         dispatcher, self._dispatcher, self.run = self._dispatcher, None, refuse_closed
@@ -181,10 +186,13 @@ def refuse_closed(*tensors: object, **options: object) -> NoReturn:
     raise Error("the communicator is closed")
 
 
+def is_orderly(cause: BaseException | None) -> bool:
+    """If an exception ends a rank's work, the other ranks may never match what is pending."""
+    return cause is None or (isinstance(cause, SystemExit) and not cause.code)
+
+
 def _close(dispatcher: _core.Dispatcher, completer: Completer, cause: BaseException | None) -> None:
-    # After an exception the other ranks may never match what is pending.
-    is_orderly = cause is None or (isinstance(cause, SystemExit) and not cause.code)
-    dispatcher.close(None if is_orderly else f"left after {type(cause).__name__}: {cause}")
+    dispatcher.close(None if is_orderly(cause) else f"left after {type(cause).__name__}: {cause}")
     completer.join()
 
 
