@@ -1,7 +1,7 @@
 """Installs Bucketline as users do, and runs it outside the checkout. Too slow for `make test`.
 
 check_packages.py installs     from the sdist and from git, with and without nvcc
-check_packages.py torch 2.11   runs the DDP tests with one wheel on these versions of torch
+check_packages.py torch 2.11   tests the hook and the backend with one wheel on these versions
 check_packages.py lowest       builds and tests with the lowest version of each declared range
 """
 
@@ -22,6 +22,7 @@ from scikit_build_core.build import build_sdist
 ROOT = Path(__file__).resolve().parents[2]
 # Beside torch. The package is installed without its dependencies.
 NEEDED = ("numpy", "msgspec")
+FRAMEWORKS = ("lightning", "transformers", "accelerate")
 USERS_OF_DEPENDENCIES = (
     "integrations",
     "planning/formats",
@@ -80,7 +81,8 @@ class Environment:
             names
         )
         assert any(name.endswith("licenses/LICENSE") for name in names)
-        assert all(name.startswith("bucketline") and "test" not in name for name in names), names
+        assert "_bucketline_entry/__init__.py" in names
+        assert all(re.match("_?bucketline", name) and "test" not in name for name in names), names
         assert sum(name.endswith(".so") for name in names) == 1 + nvcc, names
         return wheel
 
@@ -90,6 +92,8 @@ def use(environment, *, nvcc):
     small = ["--steps=14", "--width=32", "--layers=1", "--save-profile=profile.json"]
     torchrun = ["python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment.run(*torchrun, example, *small)
+    on_the_backend = shutil.copy(ROOT / "examples" / "train_fsdp2.py", environment.folder)
+    environment.run(*torchrun, on_the_backend, "--steps=2")
 
     def ask(command):
         return json.loads(environment.run("bucketline", *command.split(), "--json"))
@@ -113,12 +117,13 @@ def check_torch_versions(folder, versions):
     wheel = None
     for version in versions:
         with tempfile.TemporaryDirectory(dir=folder) as own:
-            tools = [*NEEDED, "pytest", "expecttest", "hypothesis"]
+            tools = [*NEEDED, "pytest", "expecttest", "hypothesis", *FRAMEWORKS]
             environment = Environment(Path(own), f"torch=={version}", *tools)
             wheel = wheel or shutil.copy(environment.wheel_from_sdist(), folder)
             environment.install(wheel)
-            tests = [ROOT / "tests" / "hook", ROOT / "tests" / "comm"]
-            report = environment.run("pytest", "-q", "-p", "no:cacheprovider", *tests)
+            tests = [ROOT / "tests" / name for name in ("hook", "comm", "backend")]
+            also_slow = ["-m", ""]
+            report = environment.run("pytest", "-q", "-p", "no:cacheprovider", *also_slow, *tests)
             print(f"torch {version}: {report.splitlines()[-1]}", flush=True)
 
 

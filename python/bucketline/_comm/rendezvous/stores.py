@@ -17,6 +17,7 @@ from bucketline._comm.rendezvous.addresses import (
 from bucketline._errors import Error
 
 _ENTRY_BYTES = 2048
+_NO_STORES = (type(None), dist.Store)  # MPI's groups hold the latter
 
 
 def store_of(group: dist.ProcessGroup, timeout: float) -> dist.Store:
@@ -38,7 +39,7 @@ def _works(store: dist.Store) -> bool:
 
 
 def _open_store(group: dist.ProcessGroup, timeout: float) -> dist.Store:
-    """Rank 0 hosts it, and tells the others where through the group's own collectives."""
+    """Rank 0 hosts it, and tells the others where by whatever means the group has."""
     limit = datetime.timedelta(seconds=min(timeout, 1e6))
     endpoint = _core.Endpoint()
     try:
@@ -79,6 +80,8 @@ def _host_store(all_local: bool, limit: datetime.timedelta) -> dist.TCPStore:
 def _all_gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
     """As JSON, where torch's all_gather_object would unpickle."""
     kinds = [device.type for device in group._device_types]
+    if not kinds and type(innermost(store := group.get_group_store())) not in _NO_STORES:
+        return _gather_on_store(store, group.rank(), group.size(), value)
     if not kinds and type(group) is dist.ProcessGroup:
         raise ValueError(
             "process_group has neither a store nor a backend, so its ranks cannot meet"
@@ -89,3 +92,10 @@ def _all_gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
     entries = [torch.empty_like(own) for _ in range(group.size())]
     dist.all_gather(entries, own, group)
     return [json.loads(bytes(each.tolist())) for each in entries]
+
+
+def _gather_on_store(store: dist.Store, rank: int, size: int, value: Any) -> list[Any]:
+    """With only the methods that every store has."""
+    turn = store.add(f"bucketline/turns/{rank}", 1)
+    store.set(f"bucketline/turn-{turn}/{rank}", json.dumps(value))
+    return [json.loads(store.get(f"bucketline/turn-{turn}/{each}")) for each in range(size)]

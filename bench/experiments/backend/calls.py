@@ -1,0 +1,63 @@
+"""Times each call of torch.distributed. A size is that of the call's larger side."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+_BATCHES = 3
+_BYTES_A_BATCH = 2 << 20
+_MOST_REPEATS = 20
+
+
+def slowest_time(call: Callable[[], object], repeats: int) -> float:
+    """The median over a few batches of the time that a call took on the slowest rank."""
+    samples = []
+    for _ in range(_BATCHES):
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        samples.append((time.perf_counter() - start) / repeats)
+    slowest = torch.tensor(samples)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return statistics.median(slowest.tolist())
+
+
+def _there_and_back(tensor: torch.Tensor, rank: int) -> None:
+    for call in (dist.recv, dist.send) if rank % 2 else (dist.send, dist.recv):
+        call(tensor, rank ^ 1)
+
+
+def time_calls(sizes: Sequence[int]) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the seconds of each case, and a checksum of its result."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    seconds, checksums = {}, {}
+    for size in sizes:
+        count = max(size // 4 // ranks, 1)
+        whole, other = torch.empty(2, count * ranks)
+        share, shares = torch.empty(count), list(whole.chunk(ranks)) if rank == 0 else None
+        cases: dict[str, tuple[Callable[[], object], torch.Tensor]] = {
+            "all_reduce": (partial(dist.all_reduce, whole), whole),
+            "broadcast": (partial(dist.broadcast, whole, 0), whole),
+            "reduce": (partial(dist.reduce, whole, 0), whole if rank == 0 else share),
+            "all_gather": (partial(dist.all_gather_into_tensor, whole, share), whole),
+            "reduce_scatter": (partial(dist.reduce_scatter_tensor, share, whole), share),
+            "gather": (partial(dist.gather, share, shares, 0), whole),
+            "scatter": (partial(dist.scatter, share, shares, 0), share),
+            "all_to_all": (partial(dist.all_to_all_single, other, whole), other),
+            "send+recv": (partial(_there_and_back, whole, rank), whole),
+        }
+        if size == sizes[0]:
+            cases["barrier"] = (dist.barrier, share)
+        repeats = min(max(_BYTES_A_BATCH // size, 1), _MOST_REPEATS)
+        for name, (call, result) in cases.items():
+            whole.fill_(rank + 1)
+            share.fill_(-rank - 1)
+            call()
+            checksums[f"{name} {size}"] = result.sum().item()
+            seconds[f"{name} {size}"] = slowest_time(call, repeats)
+    return seconds, checksums
