@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bucketline import _text
 from bucketline._cli.simulate_setup import Setup
-from bucketline._planning import Prediction
+from bucketline._planning import Prediction, Workload
 from bucketline._planning.planners.advice import DEFAULTS, Options
 from bucketline._planning.planners.comparison import Comparison
 from bucketline._planning.planners.verdict import verdict
@@ -50,12 +50,18 @@ def _conditions(comparisons: Sequence[Comparison], setup: Setup) -> list[str]:
     return [
         f"{workload.model}: {_text.size(workload.bytes)} of gradients in {len(workload.buckets):,} "
         f"{'layers' if workload.forward_by_bucket else 'buckets'}; forward "
-        f"{_time(workload.forward)} ms, backward {_time(workload.backward)} ms, "
-        f"update {_time(workload.rest)} ms",
+        f"{_time(workload.forward)} ms, backward {_time(workload.backward)} ms" + _rest(workload),
         f"Compute times are {setup.compute_times}",
         f"Simulated on {setup.conditions}",
         *dict.fromkeys(notes),
     ]
+
+
+def _rest(workload: Workload) -> str:
+    update = min(workload.update, workload.rest)
+    parts = {"accumulation": workload.accumulation, "update": update}
+    parts["other" if update else "update and other"] = workload.rest - update
+    return "".join(f", {name} {_time(seconds)} ms" for name, seconds in parts.items() if seconds)
 
 
 def _what_ifs(comparison: Comparison) -> list[str]:

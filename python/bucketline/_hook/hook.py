@@ -22,9 +22,11 @@ from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery import Delivery
 from bucketline._hook.delivery.deferred import Deferred
+from bucketline._hook.delivery.deferred.prospects import could_defer
 from bucketline._hook.delivery.stale import Stale
 from bucketline._hook.delivery.synchronous import Synchronous
 from bucketline._hook.record.clock import clock_for
+from bucketline._hook.record.landmarks import Landmarks
 from bucketline._hook.record.recorder import Recorder
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
@@ -71,12 +73,21 @@ class Hook:
         self._tail = math.inf  # from the last bucket to the end of autograd, in the last step
         self.steps = 0
         self.layout: Layout = ()
-        gauge = JobGauge(self._control, self.recorder, settings, module)
+        self._landmarks = Landmarks(self.recorder, module.dense)
+        self.gauge = gauge = JobGauge(self._control, self.recorder, settings, module)
         self.tuner = Tuner(gauge, settings, module.device.type, gauge.open_lanes(lanes))
 
     @property
     def objection_to_deferring(self) -> str | None:
         return self._delivery.objection
+
+    def could_defer(self) -> bool:
+        """Whether `overlap_forward` would be of use, as far as one can tell without it."""
+        return could_defer(self._module, self.recorder.optimizers)
+
+    @property
+    def has_sparse(self) -> bool:
+        return self._module.has_sparse
 
     def receive(self, arrival: Arrival) -> None:
         """Holds its future only if another bucket or a queued callback will complete it."""
@@ -123,6 +134,7 @@ class Hook:
         self._end_unnumbered_pass()
         if self._backward is not None:
             self.abort("closed in the middle of a backward pass")
+        self._landmarks.close()
         known = (Error,) if self._has_failed or self._delivery.has_raised else ()
         closing = contextlib.closing
         with contextlib.suppress(*known), closing(self.context), closing(self._delivery):
@@ -298,6 +310,7 @@ class Hook:
         self._sender.end_step()
         self._backward = None
         self.steps += 1
+        self._landmarks.follow(self.layout, is_profiling=self.tuner.is_profiling)
         self.recorder.end_step(backward.step)
 
     def _take_plan(self) -> None:

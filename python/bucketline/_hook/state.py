@@ -26,8 +26,8 @@ from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
 from bucketline._hook.observers import watch_forward
 from bucketline._hook.record import timeline
-from bucketline._hook.record.overlap import overlap_rows
-from bucketline._hook.record.report import IdleReport, Report, make_report
+from bucketline._hook.record.report import IdleReport, Report
+from bucketline._hook.reporter import Reporter
 from bucketline._hook.settings import Settings
 
 _LOG = logging.getLogger("bucketline")
@@ -91,11 +91,7 @@ class HookState:
         """The plan and how it is doing. Print it, or read its fields."""
         if (hook := self._hook) is None:
             return IdleReport() if self._is_idle else Report(self._loaded.steps)
-        tuner = hook.tuner
-        rows = []
-        if self._settings.overlap_forward and tuner.has_settled:
-            rows = overlap_rows(hook.recorder, tuner.plan, hook.objection_to_deferring)
-        return make_report(hook.steps, hook.recorder, hook.layout, tuner.plan, tuner.profile, rows)
+        return self._reporter.report(hook)
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Writes the measurements and the plan, for `plan=PATH` and `bucketline simulate`."""
@@ -113,10 +109,13 @@ class HookState:
         _planning.save_profile(dataclasses.replace(profile, measured_step=measured or None), path)
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
-        """Writes this rank's last 100 steps as a trace that Perfetto opens."""
-        hook = self._hook
-        events = timeline.events(hook.recorder, hook.context.rank) if hook else ()
-        _planning.save_timeline(events, path, source="measured")
+        """Writes this rank's last 100 steps as a trace that Perfetto opens, on rank 0's clock."""
+        if (hook := self._hook) is None:
+            _planning.save_timeline((), path, source="measured")
+            return
+        offset, error = hook.gauge.common_clock.offset()
+        events = timeline.events(hook.recorder, hook.context.rank, offset)
+        _planning.save_timeline(events, path, source="measured", clock_error=error)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's pending gradients and error feedback, after its last whole step.
@@ -179,6 +178,7 @@ class HookState:
         self._process_group = process_group
         self._loaded = Checkpoint()  # until there is a hook to take it
         self._hook: Hook | None = None
+        self._reporter = Reporter(settings)
         self._early: list[Arrival] = []  # the first pass's buckets, until it is safe to connect
         self._early_module: DdpModule | None = None
         self._forward_hooks: list[RemovableHandle] = []

@@ -1,11 +1,13 @@
 """The network probe, on links that exist only as arithmetic."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
 
 from bucketline._hook.tuning import probe
+from bucketline._planning.model.costs import Costs
 
 
 class SimulatedLink:
@@ -43,7 +45,7 @@ class SimulatedLink:
         return self.now
 
 
-def probed(link, size, tensors):
+def probed(link, size, tensors, **options):
     with mock.patch.object(probe, "time", link):
         return probe.probe(
             link,
@@ -51,8 +53,8 @@ def probed(link, size, tensors):
             gradient_bytes=size,
             tensors=tensors,
             only_algorithm=None,
-            compression=None,
             second_lane_from=0,
+            **{"compression": None, **options},
         )
 
 
@@ -65,6 +67,40 @@ def test_probing_keeps_to_its_time_and_finds_the_cost_on_any_link(latency, rate)
     assert network.curves["direct"](size) == pytest.approx(link.cost(size, "direct"), rel=0.01)
     if latency < 0.01:
         assert len(network.curves) == 5
+
+
+class LimitedLink(SimulatedLink):
+    """A rate limiter lets `burst` bytes through at once. One large message meets a stall."""
+
+    def __init__(self, rate, burst, stall=0.0):
+        super().__init__(25e-6, rate)
+        self.burst, self.stall, self.empty_at = burst, stall, -math.inf
+
+    def run(self, collective, tensors, *, algorithm, **_):
+        size = sum(each.nbytes for each in ([tensors] if torch.is_tensor(tensors) else tensors))
+        earliest = self.now - self.burst / self.rate
+        self.empty_at = max(self.empty_at, earliest) + self.cost(size, algorithm)
+        self.now = max(self.now + self.cost(0, algorithm), self.empty_at)
+        if size >= 4 << 20:
+            self.now, self.stall = self.now + self.stall, 0.0
+        return mock.Mock()
+
+
+@pytest.mark.parametrize(("burst", "stall"), [(32 << 10, 0), (1 << 20, 0), (128 << 10, 0.2)])
+def test_neither_a_limiters_burst_nor_a_stall_sets_the_rate(burst, stall):
+    link, size = LimitedLink(12.5e6, burst, stall), 4 << 20
+    costs = Costs(probed(link, size, tensors=8))
+    assert costs.sustained == pytest.approx(1.5 / link.rate, rel=0.03)
+    assert costs.of(10 * size, "float32").total == pytest.approx(15 * size / link.rate, rel=0.05)
+
+
+def test_codecs_are_timed_where_encoding_could_decide():
+    def timed(rate, **options):
+        return list(probed(SimulatedLink(5e-6, rate), 4 << 20, 1, **options).codec_curves)
+
+    assert timed(1e9, codecs_from=0) == ["fp16", "int8"]
+    assert timed(1e9, codecs_from=0, compression="int8") == ["int8", "fp16"]
+    assert timed(1e9, codecs_from=1) == timed(1e7, codecs_from=0) == []
 
 
 def test_the_hierarchy_is_timed_only_where_there_are_levels():

@@ -90,8 +90,8 @@ def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     report = run_ranks(2, _profile, tmp_path)[0]
     profile = _planning.load_profile(tmp_path / "profile.json")
     workload = profile.workload
-    # The pass under no_sync is part of the rest of the step, and the pause for evaluation is not.
-    assert 0.013 < workload.rest < 0.35
+    # The pause for evaluation is no part of the step.
+    assert workload.accumulation > 0.013 and 0 < workload.update < workload.rest < 0.35
     assert workload.compute > 0.03
     assert [bucket.name.split(".")[0] for bucket in workload.buckets[::2]] == [
         "last",
@@ -112,7 +112,10 @@ def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     last = [event for event in events if event["ph"] == "X" and event["args"]["step"] == 13]
     by_kind = {event["cat"]: event for event in last}
-    assert by_kind.keys() == {"forward", "backward", "wait", "all-reduce"}
+    assert by_kind.keys() == {"forward", "backward", "other", "wait", "all-reduce"}
+    passes = [event for event in last if event["cat"] in ("forward", "backward")]
+    assert [event["cat"] for event in passes] == ["forward", "backward"] * 2
+    assert passes[1]["dur"] > 10000
     assert by_kind["forward"]["dur"] > 5000 and by_kind["backward"]["dur"] > 10000
     sent = [event for event in last if event["cat"] == "all-reduce"]
     assert sum(event["args"]["bytes"] for event in sent) == workload.bytes

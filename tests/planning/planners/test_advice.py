@@ -73,6 +73,19 @@ def test_overlap_is_not_offered_where_it_cannot_apply_or_is_on():
     assert all("overlap_forward=False" in options for options in steps if "staleness" in options)
 
 
+def test_passes_that_accumulate_hide_no_all_gather():
+    network, longer = link(0.6), dataclasses.replace(MEASURED, accumulation=5.0)
+    followed = make_plan(MEASURED, network, overlap_forward=True)
+    assert step_of(longer, network, followed) == approx(step_of(MEASURED, network, followed) + 5)
+
+
+def test_staleness_is_not_offered_where_its_copy_costs_what_it_hides():
+    fast = MODEL.slowed(0.02)
+    assert Options(staleness=1) in advisor(fast, linear(0, 0.2e-9)).additions()
+    copying = dataclasses.replace(linear(0, 0.2e-9), copy_per_byte=0.2e-9)
+    assert Options(staleness=1) not in advisor(fast, copying).additions()
+
+
 def test_a_fixed_algorithm_rules_out_what_it_cannot_do():
     network = Network(4, {"tree": line(0, 1.5 / MODEL.bytes)})
     fixed = Advisor(MEASURED, network, make_plan(MEASURED, network), algorithms=["tree"])
@@ -145,7 +158,8 @@ def test_coarse_buckets_get_the_cap_to_pass():
     coarse, network = Workload("m", (Bucket(parameters, ready=0.4),), forward=0.2), link(0.35)
     cap, step = advisor(coarse, network).finer_buckets()
     assert (cap, step) == (4, approx(step_of(MODEL, network, make_plan(MODEL, network))))
-    all_late = {each.name: 0.399 for each in parameters}
-    assert advisor(coarse, network).finer_buckets(all_late) is None
+    together = tuple(dataclasses.replace(each, early=0.001) for each in parameters)
+    all_late = dataclasses.replace(coarse, buckets=(Bucket(together, ready=0.4),))
+    assert advisor(all_late, network).finer_buckets() is None
     assert advisor(coarse, link(0.001)).finer_buckets() is None
     assert advisor(MODEL, network).finer_buckets() is None

@@ -82,17 +82,8 @@ def test_the_timeline_has_halves_and_waits_inside_forward():
     events = [e for e in Simulation(model, LINK, made, Hosts(), by_layer=True).events() if e.step]
     in_order = sorted((e for e in events if e.step == 1), key=lambda e: (e.start, e.end))
     assert [e.kind for e in in_order if e.track == "compute"] == [
-        *(
-            "wait",
-            "update",
-            "forward",
-            "update",
-            "forward",
-            "backward",
-            "backward",
-            "wait",
-            "update",
-        )
+        *("wait", "update", "forward", "update", "forward"),
+        *("backward", "backward", "wait", "other"),
     ]
     assert [
         (e.kind, e.name, e.details and e.details["bytes"]) for e in in_order if e.track != "compute"

@@ -178,4 +178,4 @@ def test_a_codec_is_costed_by_its_own_curve_or_as_direct():
 def test_the_bottleneck_is_named(network, hosts, words):
     result = predict(MODEL, network, APART, hosts)
     assert result.bottleneck.startswith(words)
-    assert result.wire_bound == (words in ("the link's bandwidth", "late gradients"))
+    assert (result.cause == "transfer") == (words in ("the link's bandwidth", "late gradients"))

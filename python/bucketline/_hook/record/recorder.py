@@ -12,6 +12,7 @@ from bucketline._hook.record.clock import Clock, Mark
 from bucketline._planning import Group, Plan
 
 _KEPT_STEPS = 100
+_KEPT_PASSES = 128  # of one step
 
 
 class Transfer(NamedTuple):
@@ -51,17 +52,28 @@ class Deferral:
     first_forward: WatchedForward | None = None  # while profiling
 
 
+@dataclass(slots=True)
+class Pass:
+    """A forward pass, and the backward pass that follows it."""
+
+    start: Mark
+    turn: Mark = None
+    end: Mark = None  # known only where gradients accumulate
+
+
 @dataclass(eq=False, slots=True)
 class StepRecord:
     """From the end of one wait for the gradients to the end of the next."""
 
     number: int
     start: Mark  # None if the step is not to be timed: the first, or one on a rank that has joined
-    forward: tuple[Mark, Mark] | None  # the last forward pass, if DDP was called as a module
+    updated: Mark  # the end of the optimizer's step for the gradients before, if one was seen
+    passes: list[Pass]  # empty unless DDP was called as a module
     deferral: Deferral = field(default_factory=Deferral)
     staleness: int = 0
     plan: Plan | None = None
     ready: list[Mark] = field(default_factory=list)  # by bucket, while profiling
+    ready_by_parameter: dict[int, Mark] = field(default_factory=dict)  # in coarse buckets, by id
     backward_end: Mark = None
     end: Mark = None
     submitting: float = 0.0  # the training thread's time in starting all-reduces
@@ -71,7 +83,7 @@ class StepRecord:
 
     @property
     def backward_start(self) -> Mark:
-        return self.forward[1] if self.forward else self.start
+        return self.passes[-1].turn if self.passes else self.start
 
 
 class Recorder:
@@ -79,29 +91,70 @@ class Recorder:
         self.clock = clock
         self.steps: collections.deque[StepRecord] = collections.deque(maxlen=_KEPT_STEPS)
         self._start: Mark = None
-        self._forward_start: Mark = None
-        self._forward: tuple[Mark, Mark] | None = None
-        self._processor_at_forward_end = 0.0
+        self._updated: Mark = None
+        self._passes: list[Pass] = []
+        self._ready_by_parameter: dict[int, Mark] = {}
+        self._is_in_forward = False
+        self._processor_at_turn = 0.0
         self.deferral = Deferral()  # of the coming step
+        self.optimizers: set[type] = set()
+        # Whether a step has had several passes, or its backward pass inside forward.
+        self.has_unusual_passes = False
+
+    def end_update(self, optimizer: type) -> None:
+        if self._start is not None and not self._passes:
+            self._updated = self.clock.now()
+            self.optimizers.add(optimizer)
 
     def begin_forward(self) -> None:
-        self._forward_start = self.clock.now()
+        passes = self._passes
+        if passes and passes[-1].turn is None:
+            passes.pop()  # it raised
+        elif len(passes) == _KEPT_PASSES:
+            merged = passes.pop()
+            passes[-1].end = merged.end or merged.turn
+        passes.append(Pass(self.clock.now()))
+        self._is_in_forward = True
 
     def end_forward(self) -> None:
-        if self._forward_start is not None:
-            self._forward = (self._forward_start, self.clock.now())
-            self._processor_at_forward_end = time.thread_time()
+        self._is_in_forward = False
+        self._turn()
+
+    def begin_backward(self) -> None:
+        """Ends a forward pass that runs backward itself, as in Lightning's manual optimization."""
+        if self._is_in_forward:
+            self.has_unusual_passes = True
+            since = self._passes[-1].end if self._passes else self._updated or self._start
+            if since is not None:
+                self._passes.append(Pass(since))
+            self._turn()
+
+    def note_gradient(self, parameter_id: int) -> None:
+        self._ready_by_parameter[parameter_id] = self.clock.now()
+
+    def end_pass(self) -> None:
+        if self._passes and self._passes[-1].turn is not None:
+            self._passes[-1].end = self.clock.now()
+
+    def _turn(self) -> None:
+        if self._passes and self._passes[-1].turn is None:
+            self._passes[-1].turn = self.clock.now()
+            self._processor_at_turn = time.thread_time()
 
     def begin_step(self, number: int, *, is_timed: bool) -> StepRecord:
-        step = StepRecord(number, self._start if is_timed else None, self._forward, self.deferral)
-        self.deferral = Deferral()
-        self._start = self._forward_start = self._forward = None
+        self.begin_backward()
+        start = self._start if is_timed else None
+        step = StepRecord(number, start, self._updated, self._passes, self.deferral)
+        self.has_unusual_passes |= len(self._passes) > 1
+        self._passes, self.deferral = [], Deferral()
+        self._start = self._updated = None
         return step
 
     def end_backward(self, step: StepRecord) -> None:
         step.backward_end = self.clock.now()
-        if step.forward is not None:
-            step.processor = time.thread_time() - self._processor_at_forward_end
+        step.ready_by_parameter, self._ready_by_parameter = self._ready_by_parameter, {}
+        if step.passes:
+            step.processor = time.thread_time() - self._processor_at_turn
 
     def end_step(self, step: StepRecord) -> None:
         step.end = self._start = self.clock.now()

@@ -1,33 +1,32 @@
 """Recorded steps as the events of a timeline."""
 
+import time
 from collections.abc import Iterator
 
+from bucketline._hook.record.phases import phases
 from bucketline._hook.record.recorder import Recorder
 from bucketline._planning import COMPUTE_TRACK, Event, lane_track
 
 _KINDS = {"both": "all-reduce", "first": "reduce-scatter", "second": "all-gather"}
 
 
-def events(recorder: Recorder, rank: int) -> Iterator[Event]:
-    """Times count from the start of the first step that was timed."""
-    steps = [step for step in recorder.steps if step.start is not None]
+def events(recorder: Recorder, rank: int, offset: float) -> Iterator[Event]:
+    """Times are those of `time.monotonic()`, plus `offset`."""
+    clock = recorder.clock
+    # A GPU's marks tell only how far apart they are.
+    clock.reach(anchor := clock.now())
+    now = time.monotonic() + offset
     lane_free_at: dict[int, float] = {}
-    for step in steps:
-        origin = steps[0].start
-        marks = [
-            step.start,
-            *(step.forward or (step.start, step.start)),
-            step.backward_end,
-            step.end,
-        ]
-        moments = [recorder.clock.seconds(origin, mark) for mark in marks]
-        for at, kind in enumerate(("update", "forward", "backward", "wait")):
-            if moments[at + 1] > moments[at]:
-                number = step.number - 1 if kind == "update" else step.number
-                yield Event(kind, COMPUTE_TRACK, moments[at], moments[at + 1], number, rank)
+    for step in [step for step in recorder.steps if step.start is not None]:
+        number = step.number - 1
+        for kind, *marks in phases(step):
+            number = number if kind in ("update", "other") else step.number
+            start, end = (now - clock.seconds(mark, anchor) for mark in marks)
+            if end > start:
+                yield Event(kind, COMPUTE_TRACK, start, end, number, rank)
 
         for update in step.deferral.late_updates:
-            start, arrival, end = (recorder.clock.seconds(origin, mark) for mark in update)
+            start, arrival, end = (now - clock.seconds(mark, anchor) for mark in update)
             yield Event("wait", COMPUTE_TRACK, start, arrival, step.number - 1, rank)
             yield Event("update", COMPUTE_TRACK, arrival, end, step.number - 1, rank)
 
@@ -36,8 +35,8 @@ def events(recorder: Recorder, rank: int) -> Iterator[Event]:
         ]
         for (start, end), group, size, half in sorted(timed, key=lambda each: each[0][1]):
             # A blocking call is timed from outside, with its wait for the lane.
-            start = max(start - origin, lane_free_at.get(group.lane, 0.0))
-            end = lane_free_at[group.lane] = max(start, end - origin)
+            start = max(start + offset, lane_free_at.get(group.lane, 0.0))
+            end = lane_free_at[group.lane] = max(start, end + offset)
             details: dict[str, str | int] = {
                 "bytes": size,
                 "algorithm": group.algorithm,

@@ -9,14 +9,21 @@ from collections.abc import Callable, Sequence
 from bucketline._hook.control import Control
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.record.clock import Clock
-from bucketline._hook.record.recorder import Recorder, StepRecord
+from bucketline._hook.record.common_clock import CommonClock
+from bucketline._hook.record.phases import shares
+from bucketline._hook.record.recorder import Pass, Recorder, StepRecord
+from bucketline._hook.record.stragglers import Stragglers
 from bucketline._hook.settings import Settings
 from bucketline._hook.tuning.probe import probe, warm_up
-from bucketline._planning import Network, Workload
+from bucketline._planning import Bucket, Network, Workload
 
 _LARGEST_SLOWDOWN = 4.0
+# Below this share of compute, no codec could gain enough to be suggested.
+_NEGLIGIBLE_SENDING = 0.05
 # Below this share of the backward pass, the overlap's effect on it is lost in the noise.
 _LEAST_OVERLAP = 0.02
+# The first waits for the last rank, and the third tells when rank 0 ran the second.
+_MESSAGES_TO_SET_THE_CLOCK = 3
 
 
 class JobGauge:
@@ -32,6 +39,11 @@ class JobGauge:
         self._alone: list[StepRecord] = []  # steps in which sending and compute took turns
         self.ranks = control.context.world_size
         self.hosts = control.context.hosts
+        rank, locations = control.context.rank, control.context.locations
+        self.stragglers = Stragglers(rank, [each.hostname for each in locations])
+        self.common_clock = CommonClock(rank)
+        for _ in range(_MESSAGES_TO_SET_THE_CLOCK):
+            self._ask([])()
 
     def open_lanes(self, lanes: int) -> int:
         """Returns how many a plan may use. On a GPU lane 0 takes its memory now, while it can."""
@@ -52,19 +64,41 @@ class JobGauge:
         """
         self._alone, count = self._recorder.timed(steps), len(workload.buckets)
         clock = self._recorder.clock
-        rows = [_moments(clock, step) for step in self._alone if len(step.ready) == count]
+        whole = [step for step in self._alone if len(step.ready) == count]
+        rows = [_moments(clock, step) for step in whole]
         own = [statistics.median(column) for column in zip(*rows, strict=True)]
-        moments = self._control.combine(own or [0.0] * (2 + count), "max")
+        update, *moments = self._ask_about_steps(own or [0.0] * (4 + count), self._alone, steps)()
         if moments[-1] <= 0:
             return None
         # Moments marked on different streams of a GPU need not be in order.
-        rest, forward_end, *ready = itertools.accumulate(moments, max)
+        rest, forward_end, backward_start, *ready = itertools.accumulate(moments, max)
         buckets = tuple(
-            dataclasses.replace(bucket, ready=moment - forward_end)
-            for bucket, moment in zip(workload.buckets, ready, strict=True)
+            dataclasses.replace(self._with_own_times(bucket, at, whole), ready=end - backward_start)
+            for at, (bucket, end) in enumerate(zip(workload.buckets, ready, strict=True))
         )
-        timed = Workload(workload.model, buckets, forward=forward_end - rest, rest=rest)
+        timed = Workload(
+            workload.model,
+            buckets,
+            forward=forward_end - rest,
+            rest=rest,
+            update=min(update, rest),
+            accumulation=backward_start - forward_end,
+        )
         return self._with_first_uses(timed) if self._settings.overlap_forward else timed
+
+    def _with_own_times(self, bucket: Bucket, index: int, steps: Sequence[StepRecord]) -> Bucket:
+        """Of its parameters, on this rank. They tell what smaller buckets would gain."""
+        seconds, parameters = self._recorder.clock.seconds, []
+        for each in bucket.parameters:
+            key = id(self._module.parameters[each.name])
+            times = [
+                max(0.0, seconds(step.ready_by_parameter[key], step.ready[index]))
+                for step in steps
+                if key in step.ready_by_parameter
+            ]
+            early = statistics.median(times) if times else None
+            parameters.append(dataclasses.replace(each, early=early))
+        return dataclasses.replace(bucket, parameters=tuple(parameters))
 
     def _with_first_uses(self, workload: Workload) -> Workload:
         """A bucket is needed when the first rank needs it, and may wait only if all agree."""
@@ -95,7 +129,9 @@ class JobGauge:
             tensors=sum(len(bucket.parameters) if is_apart else 1 for bucket in workload.buckets),
             only_algorithm=self._settings.only_algorithm(self.hosts),
             compression=self._settings.compression,
+            error_feedback=self._settings.error_feedback,
             second_lane_from=second_lane_from,
+            codecs_from=workload.compute * _NEGLIGIBLE_SENDING,
         )
 
     def has_spare_core(self) -> bool:
@@ -127,19 +163,48 @@ class JobGauge:
         # A GPU has yet to run the latest steps, and waiting for them would leave it idle.
         clock = self._recorder.clock
         ended = [step for step in self._recorder.timed(steps) if clock.has_reached(step.end)]
-        return self._control.poll(self._recorder.typical(ended), "max").result
+        return self._ask_about_steps(self._recorder.typical(ended), ended, steps)
 
     def from_rank_0(self, make: Callable[[], str]) -> str:
         return self._control.from_rank_0(make() if self._control.context.rank == 0 else "")
 
+    def _ask_about_steps(
+        self, values: Sequence[float], timed: Sequence[StepRecord], count: int
+    ) -> Callable[[], list[float]]:
+        """As `_ask`. Each rank's times ride along, for those of the last `count` steps."""
+        clock, last = self._recorder.clock, self._recorder.steps[-1]
+        numbers = range(last.number + 1 - count, last.number + 1)
+        own = {step.number: shares(clock, step) for step in timed if step.number in numbers}
+        answer = self._ask([*values, *self.stragglers.figures(own, numbers)])
+
+        def result() -> list[float]:
+            largest = answer()
+            self.stragglers.observe(largest[len(values) :], numbers, is_stale=bool(last.staleness))
+            return largest[: len(values)]
+
+        return result
+
+    def _ask(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """The result gives the largest of each value. Every such message keeps the clock set."""
+        poll = self._control.poll([*values, *self.common_clock.stamp()], "max")
+
+        def result() -> list[float]:
+            largest = poll.result()
+            if times := self._control.context.times_of(poll.work):
+                self.common_clock.observe(largest[len(values) :], times)
+            return largest[: len(values)]
+
+        return result
+
 
 def _moments(clock: Clock, step: StepRecord) -> list[float]:
-    # With accumulation it is the first forward pass that waits for deferred groups.
-    forward = step.deferral.first_forward or step.forward or (step.start, step.start)
-    marks = [*forward[:2], *step.ready]
+    """The ends of the update, of the rest and of the first forward pass, then those of backward."""
+    first = step.passes[0] if step.passes else Pass(step.start, step.start)
+    marks = [step.updated or step.start, first.start, first.turn, step.backward_start, *step.ready]
     # What autograd does after the last bucket counts towards the rest of the step.
     tail = max(0.0, clock.seconds(marks[-1], step.backward_end))
-    return [tail + max(0.0, clock.seconds(step.start, mark)) for mark in marks]
+    update, *others = (tail + max(0.0, clock.seconds(step.start, mark)) for mark in marks)
+    return [0.0 if step.updated is None else update, *others]
 
 
 def _first_uses(clock: Clock, step: StepRecord, keys: Sequence[Sequence[int]]) -> list[float]:

@@ -13,6 +13,7 @@ import torch
 from bucketline import _options
 from bucketline._comm.context import Context
 from bucketline._hook.control import Control
+from bucketline._hook.overflow import overflows
 from bucketline._hook.settings import Settings
 from bucketline._planning import Curve, Interference, Network, encoded_bytes
 
@@ -25,7 +26,14 @@ _GROWTH = 4
 _LARGEST_AT_LEAST = 1 << 20
 _LARGEST_AT_MOST = {"cpu": 16 << 20, "cuda": 64 << 20}
 _FALLEN_BEHIND = 1.3
+_SUSPICIOUS = 1.03
 _NO_GAIN_FROM_LANES = Interference(startups=2, transfers=2)
+# The codecs that the report may suggest, and whether they then have error feedback.
+_SUGGESTED = {"fp16": False, "int8": True}
+_CODEC_BUDGET = 0.25  # seconds for each, beyond the budget
+# An estimate does for a link that hides encoding, and for gradients that cost only a start-up.
+_SLOW_PER_BYTE = 30e-9
+_FEW_BYTES = 1 << 18
 
 
 def _largest_size(gradient_bytes: int, device: torch.device) -> int:
@@ -67,10 +75,13 @@ def probe(
     only_algorithm: str | None,
     compression: str | None,
     second_lane_from: float,
+    error_feedback: bool = False,
+    codecs_from: float = math.inf,
 ) -> Network:
     """The gradients lie in this many `tensors`, and what is timed is cut as finely.
 
     Two lanes are timed if all gradients, in a few dozen groups, take `second_lane_from` seconds.
+    On the host, codecs that are not in use are timed if they take `codecs_from`.
     """
     context = control.context
     if context.world_size == 1:
@@ -86,6 +97,7 @@ def probe(
     )
 
     # What training will use comes first and gets the most time, as its curve has to go furthest.
+    stopwatch.has_error_feedback = error_feedback
     first = stopwatch.curve(algorithms[0], compression, until=0.45 * _BUDGET)
     curves = {} if compression else {algorithms[0]: first}
     interference = _NO_GAIN_FROM_LANES
@@ -101,8 +113,24 @@ def probe(
         until = stopwatch.elapsed + share
         curves[name] = stopwatch.curve(name, None, until, [*curves.values()], gradient_bytes)
     codec_curves = {compression: first} if compression else {}
-    network = Network(context.world_size, curves, codec_curves, interference, submit)
-    return dataclasses.replace(network, hosts=hosts if has_levels else None)
+    is_on_host = device.type == "cpu"
+    is_cost_open = gradient_bytes > _FEW_BYTES and first.per_byte < _SLOW_PER_BYTE
+    compressing = _options.HIERARCHICAL if has_levels else _options.COMPRESSING_ALGORITHM
+    if is_on_host and is_cost_open and sending >= codecs_from and compressing in algorithms:
+        for codec in [each for each in _SUGGESTED if each != compression]:
+            stopwatch.has_error_feedback = _SUGGESTED[codec]
+            until = stopwatch.elapsed + _CODEC_BUDGET
+            codec_curves[codec] = stopwatch.curve(compressing, codec, until, enough=gradient_bytes)
+    return Network(
+        context.world_size,
+        curves,
+        codec_curves,
+        interference,
+        submit,
+        hosts=hosts if has_levels else None,
+        device=device.type,
+        copy_per_byte=stopwatch.copying() if is_on_host else 0.0,
+    )
 
 
 def _candidates(context: Context, device: str, size: int, has_levels: bool) -> list[str]:
@@ -131,6 +159,7 @@ class _Stopwatch:
         self._alone: dict[int, float] = {}  # the latest curve, by the bytes before compression
         self._start = time.monotonic()
         self.elapsed = 0.0
+        self.has_error_feedback = False
 
     def curve(
         self,
@@ -160,10 +189,20 @@ class _Stopwatch:
             size, expected = round(size * growth), start_up + (seconds - start_up) * growth
             if self.elapsed + start_up + expected > until:
                 break
+        if not rivals:
+            self._confirm_largest(algorithm, compression)
         return Curve.through(
             (encoded_bytes(size, "float32", compression), seconds)
             for size, seconds in self._alone.items()
         )
+
+    def _confirm_largest(self, algorithm: str, compression: str | None) -> None:
+        """All larger sizes are priced from it, so a stall in one sample must not set the rate."""
+        *smaller, (size, seconds) = self._alone.items()
+        least_per_byte = min((each / nbytes for nbytes, each in smaller[-2:]), default=math.inf)
+        if seconds > _SUSPICIOUS * least_per_byte * size and self.elapsed + seconds < _BUDGET:
+            again = self._time(self._call(size, algorithm, compression), seconds)
+            self._alone[size] = min(seconds, again)
 
     def two_at_once(self, algorithm: str, compression: str | None, until: float) -> Interference:
         """Compares two all-reduces on two lanes with one, at sizes of the latest curve."""
@@ -199,6 +238,12 @@ class _Stopwatch:
             work.wait()
         return self._agree(min(times))
 
+    def copying(self) -> float:
+        """For a byte."""
+        source, target = self._scratch.view(2, -1)
+        seconds = min(self._mean_time(lambda: target.copy_(source), 1) for _ in range(3))
+        return self._agree(seconds / source.nbytes)
+
     def _call(
         self, size: int, algorithm: str, compression: str | None, lanes: int = 1
     ) -> Callable[[], None]:
@@ -206,6 +251,9 @@ class _Stopwatch:
         pieces = min(math.ceil(self._tensors * size / self._gradient_bytes), self._tensors)
         parts = self._scratch[: lanes * (size // 4)].view(lanes, -1)
         groups = [part.tensor_split(max(pieces, 1)) for part in parts]
+        # A GPU's memory is too dear, and too fast for the rounding errors to matter.
+        feeds_back = self.has_error_feedback and compression and parts.is_cpu
+        errors = [list(map(torch.zeros_like, each)) if feeds_back else None for each in groups]
 
         def call() -> None:
             # The last call blocks and so drives all lanes, as at the end of a backward pass.
@@ -213,6 +261,7 @@ class _Stopwatch:
                 self._context.run(
                     "all_reduce",
                     group,
+                    residuals=errors[lane],
                     op="avg",
                     algorithm=algorithm,
                     compression=compression,
@@ -223,6 +272,8 @@ class _Stopwatch:
             ]
             for work in works[:-1]:
                 work.wait()
+            if feeds_back:
+                overflows([parts])  # as the hook does, before it keeps the errors
 
         return call
 
@@ -238,7 +289,7 @@ class _Stopwatch:
             sorted(self._mean_time(call, repeats) for _ in range(rounds))[rounds // 2]
         )
 
-    def _mean_time(self, call: Callable[[], None], repeats: int) -> float:
+    def _mean_time(self, call: Callable[[], object], repeats: int) -> float:
         self._wait_for_device()
         start = time.monotonic()
         for _ in range(repeats):

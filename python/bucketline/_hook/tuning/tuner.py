@@ -70,7 +70,7 @@ class Tuner:
         self._staleness = 0  # of the next step
         self._may_defer = False
         self._phase = _Phase.FIXED
-        self._steps_left = 0
+        self._steps_left = drift.WINDOW
         self.lanes = lanes  # the most that a plan may use
         self.plan = Plan("single", ())  # what the next step runs
         self.profile: Profile | None = None  # the latest that is complete
@@ -95,9 +95,11 @@ class Tuner:
     def count_step(self, next_staleness: int, may_defer: bool = False) -> bool:
         """Whether `revise` is due before the next step."""
         self._staleness, self._may_defer = next_staleness, may_defer
-        if self._phase is _Phase.FIXED:
-            return False
         self._steps_left -= 1
+        if self._phase is _Phase.FIXED:
+            # The plan stays whatever the answer, but asking is what finds stragglers.
+            self._typical_times()
+            return False
         if self._phase is not _Phase.WATCHING:
             return self._steps_left == 0
         return self._is_outdated(self.plan) or self._has_drifted()
@@ -118,15 +120,19 @@ class Tuner:
         return plan.staleness != self._staleness or (plan.defers and not self._may_defer)
 
     def _has_drifted(self) -> bool:
-        # The answer is read a step after the question, so that no rank waits for it.
+        times = self._typical_times()
+        cause = self._drift.observe(*times) if times else None
+        self._has_timed_network &= cause is not drift.Cause.WAITING
+        return cause is not None
+
+    def _typical_times(self) -> Sequence[float] | None:
+        """Once in a window. The answer is read a step after the question, so that no rank waits."""
         answer, self._typical_step = self._typical_step, None
-        if answer is not None and (cause := self._drift.observe(*answer())):
-            self._has_timed_network &= cause is not drift.Cause.WAITING
-            return True
+        times = answer() if answer else None
         if self._steps_left == 0:
             self._typical_step = self._gauge.ask_for_typical_step(drift.WINDOW)
             self._steps_left = drift.WINDOW
-        return False
+        return times
 
     def _begin_profiling(self) -> None:
         self._enter(_Phase.PROFILING, _MEASURED_STEPS)
@@ -148,13 +154,13 @@ class Tuner:
             self._network = self._gauge.time_network(workload, self._second_lane_from())
             self._has_timed_network = True
         # Steps that overlapped already include what that costs, and a GPU's is taken as nothing.
-        is_cost_open = self._settings.plan not in _TIMING_FREE and not self._staleness
+        is_cost_open = self._settings.plan != "wfbp" and not self._staleness
         is_cost_open &= self._device == "cpu"
         # A trial would not show it: a pass that computes varies by more than overlap costs.
         spare_core = not is_cost_open or self._gauge.has_spare_core()
         self._network = dataclasses.replace(self._network, spare_core=spare_core)
         self._set_slowdowns(1.0, 1.0)
-        if is_cost_open and spare_core:
+        if is_cost_open and spare_core and self._settings.plan not in _TIMING_FREE:
             self.plan = self._planned_by_rank_0(lanes=1).plan
             if len(self.plan.groups) > 1:
                 self._enter(_Phase.TRYING, _MEASURED_STEPS)

@@ -30,6 +30,8 @@ _KIND_COLOURS = {
     "backward": "#0072B2",
     "wait": "#E5E5E5",
     "update": "#009E73",
+    "accumulation": "#332288",
+    "other": "#999933",
     "all-reduce": "#E69F00",
     "reduce-scatter": "#D55E00",
     "all-gather": "#F0E442",

@@ -31,6 +31,7 @@ _CHROME_TRACE = re.compile(r'"ph"\s*:\s*"\w"|"traceEvents"\s*:')
 class _Parameter(Struct):
     name: str
     bytes: Whole
+    early_s: Real | None = None
 
 
 class _Bucket(Struct):
@@ -61,6 +62,7 @@ class _Network(Struct):
     codecs: dict[str, Any]
     spare_core: bool = True
     hosts: Whole | None = None
+    copy_s_per_byte: Real = Real(0)
 
 
 class _Group(Struct):
@@ -92,6 +94,7 @@ class _Profile(Struct):
     network: _Network
     plan: _Plan
     update_s: Real = Real(0)
+    accumulation_s: Real = Real(0)
 
 
 def save_profile(profile: Profile, path: StrPath) -> None:
@@ -112,7 +115,8 @@ def format_profile(profile: Profile) -> str:
         "model": workload.model,
         "device": profile.device,
         "forward_s": workload.forward,
-        "rest_s": workload.rest,
+        "rest_s": workload.rest + workload.accumulation,
+        **({"accumulation_s": workload.accumulation} if workload.accumulation else {}),
         **({"update_s": workload.update} if workload.update else {}),
         "measured_step_s": profile.measured_step,
         "buckets": [
@@ -120,7 +124,7 @@ def format_profile(profile: Profile) -> str:
                 "ready_s": bucket.ready,
                 **({} if bucket.needed is None else {"needed_s": bucket.needed}),
                 "dtype": bucket.dtype,
-                "parameters": [dataclasses.asdict(each) for each in bucket.parameters],
+                "parameters": list(map(_format_parameter, bucket.parameters)),
             }
             for bucket in workload.buckets
         ],
@@ -132,10 +136,16 @@ def format_profile(profile: Profile) -> str:
             "codecs": _format_curves(network.codec_curves),
             **({} if network.spare_core else {"spare_core": False}),
             **({} if network.hosts is None else {"hosts": network.hosts}),
+            **({"copy_s_per_byte": network.copy_per_byte} if network.copy_per_byte else {}),
         },
         "plan": {**dataclasses.asdict(plan), "groups": list(map(_format_group, plan.groups))},
     }
     return json.dumps(document, indent=1) + "\n"
+
+
+def _format_parameter(parameter: Parameter) -> dict[str, object]:
+    early = {} if parameter.early is None else {"early_s": parameter.early}
+    return {"name": parameter.name, "bytes": parameter.bytes, **early}
 
 
 def parse_profile(text: str, source: str) -> Profile:
@@ -171,8 +181,12 @@ def _profile(document: object) -> Profile:
     saved = convert(document, _Profile)
     buckets = tuple(_bucket(each, f"buckets[{at}]") for at, each in enumerate(saved.buckets))
     with blaming("buckets"):
-        forward, rest = float(saved.forward_s), float(saved.rest_s)
-        workload = Workload(saved.model, buckets, forward, rest, update=float(saved.update_s))
+        forward, update = float(saved.forward_s), float(saved.update_s)
+        rest = float(saved.rest_s)
+        accumulation = min(rest, float(saved.accumulation_s))
+        workload = Workload(
+            saved.model, buckets, forward, rest - accumulation, (), update, accumulation
+        )
     network = _network(saved.network, saved.device)
     groups = tuple(_group(each, f"plan.groups[{at}]") for at, each in enumerate(saved.plan.groups))
     measured = None if saved.measured_step_s is None else float(saved.measured_step_s)
@@ -182,7 +196,10 @@ def _profile(document: object) -> Profile:
 
 
 def _bucket(saved: _Bucket, place: str) -> Bucket:
-    parameters = tuple(Parameter(each.name, int(each.bytes)) for each in saved.parameters)
+    parameters = tuple(
+        Parameter(each.name, int(each.bytes), None if each.early_s is None else float(each.early_s))
+        for each in saved.parameters
+    )
     with blaming(place):
         needed = None if saved.needed_s is None else float(saved.needed_s)
         return Bucket(parameters, saved.dtype, float(saved.ready_s), needed)
@@ -201,7 +218,8 @@ def _network(saved: _Network, device: str) -> Network:
     with blaming("network"):
         ranks, submit = int(saved.ranks), float(saved.submit_s)
         hosts = None if saved.hosts is None else int(saved.hosts)
-        return Network(ranks, curves, codecs, slowdown, submit, saved.spare_core, hosts, device)
+        spare_core, copy = saved.spare_core, float(saved.copy_s_per_byte)
+        return Network(ranks, curves, codecs, slowdown, submit, spare_core, hosts, device, copy)
 
 
 def _curves(entries: dict[str, Any], key: str) -> dict[str, Curve]:

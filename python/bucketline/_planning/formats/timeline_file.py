@@ -11,16 +11,23 @@ _FORMAT = "bucketline-timeline"
 _VERSION = 1
 
 
-def save_timeline(events: Iterable[Event], path: StrPath, *, source: str) -> None:
-    """Writes events on any one clock. `source` is "measured" or "simulated"."""
+def save_timeline(
+    events: Iterable[Event], path: StrPath, *, source: str, clock_error: float | None = None
+) -> None:
+    """`source` is "measured" or "simulated".
+
+    With a `clock_error` the times are on a clock that the ranks share, and are written as they are.
+    Otherwise they count from the first event.
+    """
     ordered = sorted(events, key=lambda event: (event.start, -event.end))
     tracks = sorted({(event.rank, event.track) for event in ordered})
     thread_of = {track: number for number, track in enumerate(tracks, 1)}
     records = [_label("process", rank, 0, f"rank {rank}") for rank in dict(tracks)]
     records += [_label("thread", rank, thread_of[rank, name], name) for rank, name in tracks]
+    origin = ordered[0].start if ordered and clock_error is None else 0.0
     for event in ordered:
         # Both ends are rounded alike, or neighbours would overlap by a nanosecond.
-        start, end = (round((time - ordered[0].start) * 1e9) for time in (event.start, event.end))
+        start, end = (round((time - origin) * 1e9) for time in (event.start, event.end))
         records.append(
             {
                 "ph": "X",
@@ -33,7 +40,8 @@ def save_timeline(events: Iterable[Event], path: StrPath, *, source: str) -> Non
                 "args": {"step": event.step, **(event.details or {})},
             }
         )
-    about = json.dumps({"format": _FORMAT, "version": _VERSION, "source": source})
+    error = {} if clock_error is None else {"clock_error_us": round(clock_error * 1e6, 3)}
+    about = json.dumps({"format": _FORMAT, "version": _VERSION, "source": source, **error})
     lines = ",\n".join(json.dumps(record) for record in records)
     text = f'{{"otherData": {about}, "displayTimeUnit": "ms", "traceEvents": [\n{lines}\n]}}\n'
     write_atomically(path, text.encode())

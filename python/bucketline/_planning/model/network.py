@@ -128,7 +128,8 @@ class Network:
     the encoded bytes; a codec without one is costed by its algorithm, and by what encoding takes
     on `device`. `submit` is the time that the training thread spends on starting one all-reduce.
     `spare_core` is false where sending is work for cores that training already fills. `hosts` is
-    given only where there are several, and some have several ranks.
+    given only where there are several, and some have several ranks. `copy_per_byte` is what the
+    training thread pays with staleness, which copies the gradients.
     """
 
     ranks: int
@@ -139,10 +140,12 @@ class Network:
     spare_core: bool = True
     hosts: int | None = None
     device: str = "cpu"
+    copy_per_byte: float = 0.0
 
     def __post_init__(self) -> None:
         check_at_least("ranks", self.ranks, 1)
         check_at_least("the submit time", self.submit)
+        check_at_least("the time to copy a byte", self.copy_per_byte)
         if self.hosts is not None and not has_levels(self.ranks, self.hosts):
             raise ValueError(
                 f"hosts must be more than 1 and fewer than the {self.ranks} ranks; got {self.hosts}"

@@ -9,9 +9,9 @@ COMPUTE_TRACK = "compute"
 class Event(NamedTuple):
     """Something that took from `start` to `end`. Events on one track nest or do not overlap.
 
-    `kind` is forward, backward, wait or update on the compute track, all-reduce, reduce-scatter or
-    all-gather on a lane's track, and read or copy on tracks of those names. `name`
-    defaults to the kind.
+    `kind` is forward, accumulation, backward, wait, update or other on the compute track,
+    all-reduce, reduce-scatter or all-gather on a lane's track, and read or copy on tracks of those
+    names. `name` defaults to the kind.
     """
 
     kind: str

@@ -22,9 +22,13 @@ NUMBER_BYTES = {
 class Parameter:
     name: str
     bytes: int
+    # How long before its bucket its gradient is ready, if that was measured.
+    early: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_at_least("bytes", self.bytes)
+        if self.early is not None:
+            check_at_least("the time before its bucket", self.early)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,15 @@ class Bucket:
 
     def slowed(self, factor: float) -> "Bucket":
         needed = None if self.needed is None else self.needed * factor
-        return dataclasses.replace(self, ready=self.ready * factor, needed=needed)
+        parameters = tuple(
+            dataclasses.replace(each, early=each.early * factor) if each.early else each
+            for each in self.parameters
+        )
+        return Bucket(parameters, self.dtype, self.ready * factor, needed)
+
+    def is_split_by(self, cap_mb: float) -> bool:
+        """Whether DDP would make several of it. DDP closes a bucket once it has reached the cap."""
+        return self.bytes - max(each.bytes for each in self.parameters) >= cap_mb * 2**20
 
     @cached_property
     def bytes(self) -> int:
@@ -69,7 +81,8 @@ class Workload:
 
     `buckets` are in the order they become ready, and the backward pass ends with the last. `rest`
     is all that follows the wait for the gradients, up to the next forward pass, and `update` is the
-    part of it that is the optimizer's step.
+    part of it that is the optimizer's step. Where a step has several passes, `forward` is the
+    first, the buckets are those of the last backward pass, and `accumulation` lies between them.
     """
 
     model: str
@@ -79,6 +92,7 @@ class Workload:
     # Each bucket's part of `forward`. Only a layer trace tells.
     forward_by_bucket: tuple[float, ...] = field(default=(), compare=False)
     update: float = 0.0
+    accumulation: float = 0.0
 
     def __post_init__(self) -> None:
         if not self.buckets:
@@ -86,6 +100,7 @@ class Workload:
         check_at_least("the forward time", self.forward)
         check_at_least("the rest of the step", self.rest)
         check_at_least("the optimizer's step", self.update)
+        check_at_least("the time of accumulation", self.accumulation)
         for index in range(1, len(self.buckets)):
             if self.buckets[index].ready < self.buckets[index - 1].ready:
                 raise ValueError(f"bucket {index} is ready before bucket {index - 1}")
@@ -95,8 +110,12 @@ class Workload:
         return self.buckets[-1].ready
 
     @property
+    def outside_backward(self) -> float:
+        return self.forward + self.accumulation + self.rest
+
+    @property
     def compute(self) -> float:
-        return self.forward + self.backward + self.rest
+        return self.backward + self.outside_backward
 
     @cached_property
     def bytes(self) -> int:
@@ -129,4 +148,5 @@ class Workload:
             self.rest * factor,
             tuple(seconds * factor for seconds in self.forward_by_bucket),
             self.update * factor,
+            self.accumulation * factor,
         )

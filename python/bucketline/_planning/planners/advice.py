@@ -1,7 +1,7 @@
 """Which change of options would shorten a step, and to what."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
@@ -10,13 +10,12 @@ from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import Workload
 from bucketline._planning.planners import PLAN_NAMES, make_plan
-from bucketline._planning.planners.rebucketing import rebucketed
+from bucketline._planning.planners.rebucketing import FINER_CAPS_MB, rebucketed
 from bucketline._planning.simulator.simulation import Simulation
 
 # A smaller gain than this is within the model's error.
 WORTH_IT = 1.05
 _AS_GOOD = 1.01
-_BUCKET_CAPS_MB = (16, 4, 1, 0.25)
 
 
 class Options(NamedTuple):
@@ -109,18 +108,14 @@ class Advisor:
                 return Removal(options, step)
         return None
 
-    def finer_buckets(self, ready: Mapping[str, float] | None = None) -> FinerBuckets | None:
-        """The largest cap that gains what smaller buckets can, or None if they gain too little.
-
-        `ready` has the parameters' own ready times, by name, where those were measured.
-        """
+    def finer_buckets(self) -> FinerBuckets | None:
+        """The largest cap that gains what smaller buckets can, or None if they gain too little."""
         now, buckets = Options.of(self.plan), self.workload.buckets
-        largest = max((each.bytes for each in buckets if len(each.parameters) > 1), default=0)
         to_beat = self._step(now) / WORTH_IT
         steps = {}
-        for cap in _BUCKET_CAPS_MB:
-            if 2 * cap * 2**20 <= largest and self.workload.compute <= to_beat:
-                finer = rebucketed(self.workload, int(cap * 2**20), ready or {})
+        for cap in FINER_CAPS_MB:
+            if self.workload.compute <= to_beat and any(each.is_split_by(cap) for each in buckets):
+                finer = rebucketed(self.workload, int(cap * 2**20))
                 steps[cap] = dataclasses.replace(self, workload=finer)._step(now)
         allowed = min(to_beat, min(steps.values(), default=0.0) * _AS_GOOD)
         return next((FinerBuckets(*each) for each in steps.items() if each[1] <= allowed), None)

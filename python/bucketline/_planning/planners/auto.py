@@ -61,7 +61,7 @@ def _at_least(problem: Problem, groups: list[CostedGroup]) -> float:
     # Each second of sending either waits to the end of the step or slows compute down.
     stolen = min(1.0, network.contention.stolen)
     computing = workload.compute + len(groups) * network.submit + stolen * sending
-    return max(computing, sending + (0 if problem.staleness else workload.forward + workload.rest))
+    return max(computing, sending + (0 if problem.staleness else workload.outside_backward))
 
 
 def _search(problem: Problem, seeds: list[_Timed], lanes: int, effort: int) -> _Timed:

@@ -1,7 +1,7 @@
 """The same step in the buckets that DDP would make under another cap."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from bucketline._planning.model.costs import Costs
 from bucketline._planning.model.network import Network
@@ -9,10 +9,13 @@ from bucketline._planning.model.workload import Bucket, Workload
 from bucketline._planning.planners.problem import Problem
 from bucketline._planning.planners.rules import fixed_size
 
+# Those worth suggesting. The last is the one that `bucketline.wrap` uses.
+FINER_CAPS_MB = (16, 4, 1, 0.25)
 
-def rebucketed(workload: Workload, cap: int, ready: Mapping[str, float]) -> Workload:
-    """A parameter that `ready` lacks takes a part of its bucket's time, by its bytes."""
-    apart = tuple(sorted(_by_parameter(workload, ready), key=lambda bucket: bucket.ready))
+
+def rebucketed(workload: Workload, cap: int) -> Workload:
+    """A parameter whose own time was not measured takes a part of its bucket's, by its bytes."""
+    apart = tuple(sorted(_by_parameter(workload), key=lambda bucket: bucket.ready))
     fine = dataclasses.replace(workload, buckets=apart, forward_by_bucket=())
     buckets = []
     for group in fixed_size(Problem(fine, Costs(Network(1)), lanes=1, staleness=0), cap):
@@ -24,14 +27,14 @@ def rebucketed(workload: Workload, cap: int, ready: Mapping[str, float]) -> Work
     return dataclasses.replace(fine, buckets=tuple(buckets))
 
 
-def _by_parameter(workload: Workload, ready: Mapping[str, float]) -> Iterator[Bucket]:
+def _by_parameter(workload: Workload) -> Iterator[Bucket]:
     starts: dict[str, float] = {}
     for bucket in workload.buckets:
         per_byte = (bucket.ready - starts.get(bucket.dtype, 0.0)) / max(bucket.bytes, 1)
         starts[bucket.dtype], to_come = bucket.ready, bucket.bytes
         for parameter in bucket.parameters:
             to_come -= parameter.bytes
-            moment = ready.get(parameter.name, bucket.ready - to_come * per_byte)
+            early = to_come * per_byte if parameter.early is None else parameter.early
             # The pass must stay as long as it was.
-            moment = min(max(0.0, moment), bucket.ready) if to_come else bucket.ready
+            moment = max(0.0, bucket.ready - early) if to_come else bucket.ready
             yield dataclasses.replace(bucket, parameters=(parameter,), ready=moment)

@@ -33,7 +33,7 @@ def _step(workload: Workload, seconds: Sequence[float]) -> float:
     end = 0.0
     for bucket, sending in zip(workload.buckets, seconds, strict=True):
         end = max(end, bucket.ready) + sending
-    return workload.forward + end + workload.rest
+    return end + workload.outside_backward
 
 
 def _left_in_backward(workload: Workload, seconds: Sequence[float]) -> list[float]:

@@ -27,7 +27,7 @@ class Prediction:
     limit: float
     collectives: int
     bottleneck: str
-    wire_bound: bool
+    cause: str  # in a word: compute, straggler, data, processor, start-up or transfer
     critical_path: tuple[Stretch, ...]
 
 
@@ -50,6 +50,8 @@ def predict(
     cause = max(losses, key=losses.__getitem__)
     if step - workload.compute <= _NOTABLE * step or not losses[cause]:
         cause = "compute"
+    elif cause == "transfer" and not network.spare_core:
+        cause = "processor"
     share = f"{(step - compute) / step if step > compute else 0:.1%}"
     crosses_steps = plan.staleness or plan.defers
     hidden_by = ("compute", slowest.compute) if crosses_steps else ("backward", slowest.backward)
@@ -77,7 +79,7 @@ def predict(
         limit=max(least.limit, compute),
         collectives=len(plan.groups),
         bottleneck=sentences[cause],
-        wire_bound=cause == "transfer",
+        cause=cause,
         critical_path=simulation.critical_path(),
     )
 

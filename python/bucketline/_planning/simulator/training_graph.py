@@ -8,7 +8,7 @@ group is updated within the next forward pass, once it has arrived.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -105,10 +105,21 @@ class TrainingGraph:
         awaited = step - self._staleness
         updates = []
         for rank, own in zip(self._ranks, submits, strict=True):
-            updates.append(own[-1].then("update", COMPUTE, self._workload.rest * rank.slowdown))
-            for transfer in self._lane_tails[awaited].values() if awaited >= 0 else ():
-                updates[-1].wait_for(transfer)
+            arrivals = self._lane_tails[awaited].values() if awaited >= 0 else ()
+            updates.append(self._rest(rank, own[-1], arrivals))
         self.updates.append(updates)
+
+    def _rest(
+        self, rank: RankClass, task: Task, arrivals: Iterable[Task], change: float = 0.0
+    ) -> Task:
+        """What follows the gradients' arrival, with an update that is longer by `change`."""
+        rest = self._workload.rest
+        other = max(0.0, rest - (self._workload.update or rest))
+        update = max(0.0, (rest - other) * rank.slowdown + change)
+        task = task.then("update", COMPUTE, update)
+        for arrival in arrivals:
+            task.wait_for(arrival)
+        return task.then("other", COMPUTE, other * rank.slowdown) if other else task
 
     def _end_deferring_step(self, backward_ends: list[Task], step: int) -> None:
         deferred, network, tails = self._deferred, self._network, self._lane_tails[-1]
@@ -126,12 +137,11 @@ class TrainingGraph:
             tails[0] = gathers[number]
         self.late_gathers.append(gathers)
 
-        rest = self._workload.rest - sum(halves.update for halves in deferred.values())
+        postponed = sum(halves.update for halves in deferred.values())
         updates = []
         for rank, task in zip(self._ranks, norms, strict=True):
-            work = max(0.0, rest) * rank.slowdown + len(deferred) * network.submit
-            updates.append(task.then("update", COMPUTE, work))
-            updates[-1].wait_for(shared)
+            change = len(deferred) * network.submit - postponed * rank.slowdown
+            updates.append(self._rest(rank, task, [shared], change))
         self.updates.append(updates)
 
     def _forward(self, number: int, rank: RankClass, step: int) -> Task:
@@ -151,6 +161,8 @@ class TrainingGraph:
             task.wait_for(before)
             if group is not None:
                 task.wait_for(self.late_gathers[-1][group])
+        if accumulation := self._workload.accumulation:
+            return task.then("accumulation", COMPUTE, accumulation * rank.slowdown)
         return task
 
     def _forward_pieces(self, has_updates: bool) -> Iterator[tuple[float, str, int | None]]:
@@ -186,6 +198,8 @@ class TrainingGraph:
                 task = task.then("backward", COMPUTE, (group.ready - done) * rank.slowdown)
                 done = group.ready
             task.work += submit * 2 if group.halves and group.halves.early else submit
+            if copy := self._staleness * self._network.copy_per_byte:
+                task.work += copy * sum(buckets[index].bytes for index in group.buckets)
             submits.append(task)
         return submits
 

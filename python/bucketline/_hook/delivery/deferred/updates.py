@@ -16,7 +16,7 @@ from bucketline._hook.record.clock import Mark
 from bucketline._hook.record.recorder import Recorder
 
 # Each keeps its state by parameter, and changes nothing else in a step. A subclass may not.
-_SAFE_IN_PIECES = (
+SAFE_IN_PIECES = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adafactor, optim.Muon, optim.Adadelta),
     *(
         optim.Adagrad,
@@ -94,7 +94,7 @@ class Updates:
 
 
 def _why_in_one_piece(optimizer: Optimizer) -> str | None:
-    if type(optimizer) not in _SAFE_IN_PIECES or optimizer.defaults.get("differentiable"):
+    if type(optimizer) not in SAFE_IN_PIECES or optimizer.defaults.get("differentiable"):
         return f"{type(optimizer).__name__}, which is not known to be safe in pieces"
     if has_other_step_hooks(optimizer):
         return "a hook on the optimizer's step"

@@ -34,7 +34,7 @@ def promising_stops(problem: Problem, costs: HalfCosts) -> list[tuple[int, ...]]
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             low, high = (low, middle) if table.stops(middle, weight) else (middle, high)
-        step = high + problem.workload.forward + problem.workload.rest
+        step = high + problem.workload.outside_backward
         found |= {table.stops(high + share * step, weight) for share in _CONCESSIONS}
     return sorted(found - {()})
 

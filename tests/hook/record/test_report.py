@@ -1,0 +1,155 @@
+"""The report and the timeline of real jobs."""
+
+import dataclasses
+import json
+import logging
+import socket
+import time
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import optimizer as optimizers
+
+import bucketline
+from bucketline import _planning
+from bucketline._hook.tuning import drift, gauge
+from hook.harness import Mlp, hooked, loss_of, sgd, train
+from planning.cases import line, linear
+from ranks import run_ranks
+
+PAUSE = 0.01
+
+
+def slices(path):
+    return [each for each in json.loads(path.read_text())["traceEvents"] if each["ph"] == "X"]
+
+
+def _slow_loader(folder):
+    def loss(model, step):
+        time.sleep(0.08 * (dist.get_rank() == 2))
+        return loss_of(model, step)
+
+    ddp = hooked(Mlp())
+    state = bucketline.state_of(ddp)
+    train(ddp, 3)
+    text = str(state.report())
+    assert "still profiling" in text and "single" not in text and "not known" not in text
+    with mock.patch.object(logging.getLogger("bucketline"), "warning") as warning:
+        train(ddp, 22, loss)
+    assert warning.call_count == (dist.get_rank() == 0)
+    report = state.report()
+    assert (report.slow_ranks, report.step_ms_with) == ((2,), {})
+    assert report.bottleneck.startswith(f"a straggler: rank 2 (on {socket.gethostname()}) spends ")
+    assert "a step outside forward and backward" in report.bottleneck in str(report)
+    state.save_timeline(folder / f"{dist.get_rank()}.json")
+
+    if dist.get_rank() == 0:
+        state.save_profile(folder / "profile.json")
+    dist.barrier()
+    with mock.patch.object(drift, "WINDOW", 5):
+        reusing = hooked(Mlp(), plan=folder / "profile.json")
+        train(reusing, 6, loss)
+        assert bucketline.state_of(reusing).report().slow_ranks == (2,)
+        train(reusing, 5)
+        assert bucketline.state_of(reusing).report().slow_ranks == ()
+
+
+def test_all_ranks_name_a_slow_loader_and_their_timelines_show_it_side_by_side(tmp_path):
+    run_ranks(3, _slow_loader, tmp_path)
+    paths = [tmp_path / f"{rank}.json" for rank in range(3)]
+    error = sum(json.loads(each.read_text())["otherData"]["clock_error_us"] for each in paths)
+    assert error < 40_000
+    first, _, slow = (
+        {each["cat"]: each for each in slices(path) if each["args"]["step"] == 23} for path in paths
+    )
+    assert slow["other"]["dur"] > 80_000 > slow["update"]["dur"]
+    # Rank 0's wait begins before rank 2's forward pass, and ends after its backward pass.
+    assert first["wait"]["ts"] < slow["forward"]["ts"]
+    assert slow["wait"]["ts"] < first["wait"]["ts"] + first["wait"]["dur"] + error
+
+
+class Layers(nn.Sequential):
+    """Four layers of 256 KiB, each of which pauses in forward and in backward."""
+
+    def __init__(self):
+        super().__init__(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+
+    def forward(self, x, inside=None):
+        for layer in self:
+            x = layer(x)
+            time.sleep(PAUSE)
+            x.register_hook(lambda _: time.sleep(PAUSE))
+        return x.sum() if inside is None else inside(x.sum())
+
+
+def _loss(model, step):
+    return model(torch.ones(256))
+
+
+def _backward_inside_forward(folder):
+    """As Lightning drives DDP under manual optimization."""
+    ddp = hooked(Layers())
+    ddp.require_backward_grad_sync = False
+    optimizer = sgd(ddp)
+
+    def optimize(loss):
+        ddp.reducer.prepare_for_backward([])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(11):
+        ddp(torch.ones(256), optimize)
+        time.sleep(PAUSE)
+    state = bucketline.state_of(ddp)
+    state.save_timeline(folder / "timeline.json")
+    state.save_profile(folder / "profile.json")
+
+    compiled = torch.compile(optimizer.step, backend="eager")
+    ddp(torch.ones(256), lambda loss: loss.backward())
+    compiled()
+    state.close()
+    assert not optimizers._global_optimizer_post_hooks
+
+
+def test_backward_inside_forward_is_told_apart(tmp_path):
+    run_ranks(1, _backward_inside_forward, tmp_path)
+    events = [each for each in slices(tmp_path / "timeline.json") if each["args"]["step"] == 9]
+    ms = {each["cat"]: each["dur"] / 1e3 for each in events if each["cat"] != "all-reduce"}
+    assert list(ms) == ["forward", "backward", "wait", "update", "other"]
+    assert ms["forward"] > 40 and ms["backward"] > 30 and ms["other"] > 10
+    workload = _planning.load_profile(tmp_path / "profile.json").workload
+    assert workload.forward > 0.04 and workload.rest - workload.update > 0.01
+
+
+class OwnOptimizer(torch.optim.SGD):
+    pass
+
+
+def _advice():
+    def report(network, optimizer=torch.optim.SGD, **options):
+        ddp = hooked(Layers(), **options)
+        with mock.patch.object(gauge, "probe", return_value=network):
+            train(ddp, 10, _loss, optimizer(ddp.parameters(), lr=0))
+        return bucketline.state_of(ddp).report()
+
+    slow = linear(1e-5, 0.1 / 2**20)
+    exact_first = report(slow)
+    assert next(iter(exact_first.step_ms_with)) == "overlap_forward=True"
+    assert "adding      overlap_forward=True: " in str(exact_first)
+    in_one_piece = report(slow, OwnOptimizer).step_ms_with
+    assert in_one_piece and not any("overlap" in each for each in in_one_piece)
+
+    coarse = report(linear(1e-5, 0.04 / 2**20), ddp={"bucket_cap_mb": 25})
+    assert next(iter(coarse.step_ms_with)) == "bucket_cap_mb=0.25"
+
+    fast = dataclasses.replace(linear(1e-5, 1e-10), codec_curves={"int8": line(1e-5, 1e-6)})
+    encoding = report(fast, compression="int8")
+    assert list(encoding.step_ms_with) == ["compression=None"]
+    assert "makes the step slower, so turn it off" in str(encoding)
+
+
+def test_the_advice_fits_the_job():
+    run_ranks(1, _advice)
