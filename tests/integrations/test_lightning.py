@@ -71,14 +71,14 @@ def _trains_like_ddp(folder):
 
 def _defers_updates(folder):
     plan = write_plan(Learner(), folder / f"plan {dist.get_rank()}.json")
-    usual = {"max_epochs": 4, "accumulate_grad_batches": 1}
+    usual = {"max_epochs": 4, "accumulate_grad_batches": 1, "barebones": False}
     for learner, clipping in ((Learner, {"gradient_clip_val": 0.1}), (ByHand, {})):
         strategy = BucketlineStrategy(overlap_forward=True, plan=plan, bucket_cap_mb=1e-6)
         with counting_deferred_steps() as counts:
             actual = fit(strategy, folder, learner(), **usual, **clipping)
         assert_same_weights(actual, fit("ddp", folder, learner(), **usual, **clipping))
         if learner is Learner:
-            assert sum(map(bool, counts)) >= 20, counts
+            assert sum(map(bool, counts)) >= 18, counts
         else:
             assert "off, because no forward pass" in str(bucketline.state_of(actual).report())
 

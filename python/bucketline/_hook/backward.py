@@ -52,6 +52,10 @@ class Backward:
     halved: list[Halved] = field(default_factory=list)
     sparse: list[tuple[HeldFuture, torch.Tensor, dist.Work]] = field(default_factory=list)
 
+    @property
+    def halved_buckets(self) -> set[int]:
+        return {index for each in self.halved for index in each.group.buckets}
+
     def count(self, arrival: Arrival) -> None:
         self.is_numbered &= arrival.index == self.arrivals
         self.arrivals += 1

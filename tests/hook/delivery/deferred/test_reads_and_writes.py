@@ -94,11 +94,14 @@ READS = [
     lambda model, layer, _: [each.data.clone() for each in layer.parameters()],
     lambda model, layer, _: torch.stack(torch._foreach_norm(list(model.parameters()))).detach(),
     lambda model, layer, _: nn.utils.parameters_to_vector(model.parameters()).detach(),
-    lambda model, layer, _: torch.tensor(layer.weight.tolist()),
+    lambda model, layer, _: [torch.tensor(each) for each in model.parameters()],
     lambda model, layer, _: torch.as_tensor(layer.weight, dtype=torch.float64).detach(),
-    lambda model, layer, _: _moved_by_data(layer.weight),
+    lambda model, layer, _: _moved_by_data(next(layer.parameters())),
     lambda model, layer, _: _Doubled.apply(layer.weight).detach(),
-    lambda model, layer, _: _printed(next(layer.parameters())),
+    lambda model, layer, optimizer: _printed(optimizer.param_groups[0]["params"][2]),
+    lambda model, layer, optimizer: [
+        each.sum().item() for each in optimizer.param_groups[0]["params"]
+    ],
     lambda model, layer, _: _saved(model.state_dict()),
     lambda model, layer, _: _copy_of_the_model(copy.deepcopy(model)),
     lambda model, layer, _: _copy_of_the_model(_saved(model)),

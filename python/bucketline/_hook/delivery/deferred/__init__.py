@@ -1,24 +1,22 @@
 """Exact gradients whose all-gather runs beside the next forward pass. See docs/overlap.md.
 
-`backlog` holds what is pending, and `guards` make any use of a parameter wait for it. `proxy` and
-`updates` let clipping and the optimizer go on without waiting. `first_use` and `aliases` tell which
-parameters must not wait.
+`gathering` starts the all-gathers, `backlog` holds what is pending, and `guards` make any use of a
+parameter wait for it. `proxy` and `updates` let clipping and the optimizer go on without waiting.
+`first_use`, `aliases` and `objections` tell what must not be deferred.
 """
 
 import functools
-import itertools
-import operator
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.dlpack import from_dlpack
 
-from bucketline._hook.backward import Backward, Halved
-from bucketline._hook.control import Control, Poll
+from bucketline._hook.backward import Backward
+from bucketline._hook.control import Control
 from bucketline._hook.ddp.arrival import at_end_of_backward
 from bucketline._hook.ddp.compiler import CompilerWatch, never_compiled
 from bucketline._hook.ddp.layout import Contents, Layout
@@ -26,8 +24,8 @@ from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery.deferred import aliases, guards
 from bucketline._hook.delivery.deferred.backlog import Backlog, LateGradient, LateGroup
 from bucketline._hook.delivery.deferred.first_use import FirstUse
-from bucketline._hook.delivery.deferred.norms import OwnShare
-from bucketline._hook.delivery.deferred.proxy import Proxy
+from bucketline._hook.delivery.deferred.gathering import Gathering
+from bucketline._hook.delivery.deferred.objections import COMPILED, Objections
 from bucketline._hook.delivery.deferred.updates import Updates
 from bucketline._hook.delivery.deferred.waits import Waits
 from bucketline._hook.delivery.optimizer_steps import OptimizerSteps
@@ -35,23 +33,8 @@ from bucketline._hook.delivery.synchronous import Synchronous
 from bucketline._hook.record.recorder import Recorder
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
-from bucketline._planning import Group
-
-# After so many steps in a row that forced a wait for most of the late bytes, deferring stops.
-_MOST_FORCED_STEPS = 16
-_COMPILED = "torch.compile reads parameters without asking"
-_FORCED = "the training loop needs the gradients before the next forward pass"
-_OBJECTIONS = (None, _FORCED, _COMPILED)
 
 _BACKLOGS: weakref.WeakSet[Backlog] = weakref.WeakSet()
-
-
-class _Kit(NamedTuple):
-    """What a deferred group needs in every step, for as long as its buffers stay."""
-
-    buffers: list[torch.Tensor]
-    share: OwnShare
-    late: LateGroup
 
 
 class Deferred(Synchronous):
@@ -66,12 +49,7 @@ class Deferred(Synchronous):
         recorder: Recorder,
     ) -> None:
         super().__init__(sender)
-        self._module, self._settings, self._control, self._recorder = (
-            module,
-            settings,
-            control,
-            recorder,
-        )
+        self._module, self._settings, self._recorder = module, settings, recorder
         tables = guards.Tables(module.ddp.module.modules())
         self._backlog = backlog = Backlog(tables, Waits(recorder))
         self._first_use = FirstUse(module, tables, recorder.clock)
@@ -87,20 +65,21 @@ class Deferred(Synchronous):
         _BACKLOGS.add(backlog)
 
         self._own_buffers: dict[Contents, torch.Tensor] = {}
-        self._kits: dict[Group, _Kit] = {}
-        self._passes = self._forced_steps = 0
-        self._objections: Poll | None = None
-        self._objection: str | None = None  # that all ranks have heard
+        self._gathering = Gathering(control.context, settings, sender, backlog)
+        self._late: list[LateGroup] = []
+        self._objections = Objections(control)
+        self._passes = 0
 
     @property
     def may_defer(self) -> bool:
-        return self._objection is None and self._passes > self._module.first_step_with_final_buckets
+        has_final_buckets = self._passes > self._module.first_step_with_final_buckets
+        return has_final_buckets and self._objections.agreed is None
 
     @property
     def objection(self) -> str | None:
         if self._compiler.has_interfered:
-            return _COMPILED
-        return self._first_use.objection_to_all or self._objection
+            return COMPILED
+        return self._first_use.objection_to_all or self._objections.agreed
 
     @property
     def has_raised(self) -> bool:
@@ -126,15 +105,14 @@ class Deferred(Synchronous):
         self._first_use.cancel()
         self._backlog.release_all()
         if is_profiling:
-            self._objection, self._forced_steps = None, 0
+            self._objections.forget()
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """The same memory through a storage of its own, so that our views are not the user's."""
         buffer, contents = backward.buffers[-1], backward.layout[-1]
         if not backward.defers:
             return buffer
-        if self._objections is None:
-            self._objections = self._control.poll([self._own_objection(backward)], "max")
+        self._objections.ask(backward.step, is_compiled=self._compiler.has_interfered)
         if not backward.is_active:
             return buffer
         own = self._own_buffers.get(contents)
@@ -146,30 +124,21 @@ class Deferred(Synchronous):
         self._own_buffers.clear()
 
     def deliver(self, backward: Backward) -> None:
-        objections, self._objections = self._objections, None
-        if objections is not None:
-            self._objection = _OBJECTIONS[int(objections.result()[0])]
-        self._kits = {each.group: self._kit_for(backward, each) for each in backward.halved}
-        if not self._kits:
-            super().deliver(backward)
-            return
-        groups = self._share_norms_and_gather(backward)
-        if not self._can_wait(backward):
+        self._objections.hear()
+        self._late = self._gathering.start(backward)
+        if not self._late or not self._can_wait(backward):
             super().deliver(backward)
             return
         factor = 1 / backward.active_share()
-        self._guard(backward, groups, factor)
-        late = {index for group in self._kits for index in group.buckets}
-        backward.complete(backward.buffers.__getitem__, factor, unscaled=late)
+        self._guard(backward, self._late, factor)
+        backward.complete(backward.buffers.__getitem__, factor, unscaled=backward.halved_buckets)
 
     def end_step(self, backward: Backward) -> None:
         self._passes += 1
         if self._settings.error_feedback:
-            late = {index for group in self._kits for index in group.buckets}
+            late = backward.halved_buckets
             known = [each for index, each in enumerate(backward.buffers) if index not in late]
-            self._sender.drop_errors_if_overflowed(
-                known + [kit.late.squares for kit in self._kits.values()]
-            )
+            self._sender.drop_errors_if_overflowed(known + [each.squares for each in self._late])
 
     def flush(self) -> None:
         self._backlog.deliver_all("flush()")
@@ -180,65 +149,17 @@ class Deferred(Synchronous):
     def close(self) -> None:
         self._take_off()
 
-    def _own_objection(self, backward: Backward) -> int:
-        is_forced = any(each.reach > 0.5 for each in backward.step.deferral.forced_waits)
-        self._forced_steps = self._forced_steps + 1 if is_forced else 0
-        if self._compiler.has_interfered:
-            return _OBJECTIONS.index(_COMPILED)
-        return _OBJECTIONS.index(_FORCED if self._forced_steps >= _MOST_FORCED_STEPS else None)
-
-    def _kit_for(self, backward: Backward, halved: Halved) -> _Kit:
-        buffers = [backward.outgoing[index] for index in halved.group.buckets]
-        kit = self._kits.get(halved.group)
-        if kit is not None and all(map(operator.is_, kit.buffers, buffers)):
-            return kit
-        flat: list[torch.Tensor] = []
-        views: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for index, buffer in zip(halved.group.buckets, buffers, strict=True):
-            contents = backward.layout[index]
-            flat += contents.slices(buffer)
-            views += zip(contents.parameters, dict(contents.views(buffer)).values(), strict=True)
-        late = LateGroup(self._backlog, views)
-        for each in late.gradients:
-            # A norm from shares depends on the plan, and so on timing.
-            each.proxy = Proxy.of(each, answers_norms=not self._settings.is_deterministic)
-        return _Kit(buffers, OwnShare(flat, self._sender.own_elements(halved)), late)
-
-    def _share_norms_and_gather(self, backward: Backward) -> list[LateGroup]:
-        """Returns the groups in the order they will arrive."""
-        counts = [len(kit.late.gradients) for kit in self._kits.values()]
-        squares = torch.zeros(sum(counts), dtype=torch.float64, device=self._module.device)
-        for halved, own in zip(backward.halved, squares.split(counts), strict=True):
-            for work in halved.works:
-                work.wait()
-            kit = self._kits[halved.group]
-            kit.share.add_squares(own)
-            kit.late.squares = own
-        self._sender.wait()
-        summing = self._control.context.run("all_reduce", squares, async_op=True)
-        backward.step.collectives += 1
-        in_turn = sorted(backward.halved, key=lambda each: each.group.turn)
-        sizes = list(itertools.accumulate(each.late_bytes for each in in_turn))
-        groups = [self._kits[each.group].late for each in in_turn]
-        for halved, group, size in zip(in_turn, groups, sizes, strict=True):
-            group.works = self._sender.gather(backward, halved)
-            group.reach = size / max(sizes[-1], 1)
-        summing.wait()
-        return groups
-
     def _can_wait(self, backward: Backward) -> bool:
         """All ranks that have not joined answer alike."""
         module = self._module
         return (
             backward.is_active
             and backward.follows_layout
-            and self._objection is None
+            and self._objections.agreed is None
             and module.leaves_results_alone()
             and not torch.is_grad_enabled()  # as it is under create_graph=True
             and all(
-                guards.can_guard(each.parameter)
-                for kit in self._kits.values()
-                for each in kit.late.gradients
+                guards.can_guard(each.parameter) for group in self._late for each in group.gradients
             )
         )
 
@@ -276,7 +197,7 @@ class Deferred(Synchronous):
     def _held_gradients(self, backward: Backward) -> list[torch.Tensor]:
         are_views = self._module.ddp.gradient_as_bucket_view
         held: list[torch.Tensor] = []
-        for index in (index for group in self._kits for index in group.buckets):
+        for index in backward.halved_buckets:
             parameters = backward.layout[index].parameters
             if are_views and aliases.is_bucket_viewed(backward.buffers[index], len(parameters)):
                 held += parameters

@@ -53,9 +53,9 @@ class LateGradient:
         else:
             guards.unguard(self.parameter)
 
-    def before_use(self) -> None:
+    def before_use(self, cause: str) -> None:
         if self.is_updating:
-            self.group.settle("using a parameter")
+            self.group.settle(cause)
 
     def gradient_for(self, reader: Reader) -> torch.Tensor | None:
         if reader is Reader.KNOWN and self.is_owed:

@@ -24,7 +24,7 @@ class _Watcher:
         self.next_node = 0  # the number of the first autograd node that was made after it was seen
         self.stream: torch.cuda.Stream | None = None
 
-    def before_use(self) -> None:
+    def before_use(self, cause: str) -> None:
         guards.unguard(self.parameter)
         self.moment, self.next_node = self._clock.now(), torch._C._autograd._get_sequence_nr()
         self.stream = _current_stream(self.parameter)

@@ -1,8 +1,8 @@
 """Makes a parameter tell its keeper before anybody reads its values or its gradient.
 
 The parameter's class is swapped for a while, which shows every torch function that gets it. So is
-its module's table of parameters, which shows `self.weight` before it goes to TorchScript, an
-autograd Function or a C++ extension.
+its module's table of parameters, which shows `self.weight` and `parameters()` before a parameter
+goes to TorchScript, an autograd Function or a C++ extension.
 """
 
 import enum
@@ -28,7 +28,7 @@ class Reader(enum.Enum):
 
 
 class Keeper(Protocol):
-    def before_use(self) -> None: ...
+    def before_use(self, cause: str) -> None: ...
     def gradient_for(self, reader: Reader) -> torch.Tensor | None: ...
     def forget_gradient(self) -> None: ...
 
@@ -37,6 +37,7 @@ _KEEPERS: dict[int, Keeper] = {}
 _GRAD: Any = vars(torch._C.TensorBase)["grad"]
 _KNOWN_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler", "accelerate.accelerator")
 _ZEROING_MODULES = ("torch.optim.optimizer", "torch.nn.modules.module")
+_OF_MODULES = vars(torch.nn.modules.module)
 
 _ATTRIBUTES = "shape ndim dtype device layout nbytes requires_grad grad_fn"
 _FLAGS = "is_cpu is_cuda is_meta is_leaf is_sparse is_quantized"
@@ -105,7 +106,7 @@ class Tables:
 
 
 class _Table(dict[str, Any]):
-    """Listing the parameters, as `zero_grad` does, is no use of them. Asking for one is."""
+    """Whoever gets a parameter from it may use it, except for `zero_grad`."""
 
     __slots__ = ("original",)
     original: dict[str, Any]
@@ -116,6 +117,17 @@ class _Table(dict[str, Any]):
             _use(parameter)
         return parameter
 
+    def items(self) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_globals is _OF_MODULES and frame.f_back is not None:
+            if frame.f_code.co_name == "zero_grad":
+                return dict.items(self)
+            frame = frame.f_back
+        for parameter in self.values():
+            if type(parameter) is _AwaitedParameter:
+                _use(parameter, "going through parameters()")
+        return dict.items(self)
+
     def __setitem__(self, name: str, parameter: Any) -> None:
         dict.__setitem__(self, name, parameter)
         self.original[name] = parameter
@@ -125,9 +137,9 @@ class _Table(dict[str, Any]):
 
 
 @never_compiled
-def _use(parameter: torch.Tensor) -> None:
+def _use(parameter: torch.Tensor, cause: str = "using a parameter") -> None:
     if keeper := _KEEPERS.get(id(parameter)):
-        keeper.before_use()
+        keeper.before_use(cause)
 
 
 def _reader(frame: FrameType) -> Reader:
