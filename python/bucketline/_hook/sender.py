@@ -85,13 +85,20 @@ class Sender:
                 yield passed + start, passed + stop
             passed += sum(map(torch.numel, tensors))
 
+    @property
+    def calls_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def wait_for_first(self, calls: int) -> None:
+        """On a GPU only the current stream waits."""
+        for step, group, half, _, size, work in self._in_flight[:calls]:
+            work.wait()
+            step.transfers.append(Transfer(group, size, self._context.times_of(work), half))
+        del self._in_flight[:calls]
+
     def wait(self, *, except_for: StepRecord | None = None) -> None:
-        """Waits for what is in flight. On a GPU only the current stream waits."""
-        for step, group, half, _, size, work in self._in_flight:
-            if step is not except_for:
-                work.wait()
-                step.transfers.append(Transfer(group, size, self._context.times_of(work), half))
-        self._in_flight = [each for each in self._in_flight if each.step is except_for]
+        """Waits for what is in flight. Only the latest step can be left out."""
+        self.wait_for_first(sum(each.step is not except_for for each in self._in_flight))
         if except_for is None and (side := self._side_stream) is not None:
             torch.cuda.current_stream(side.device).wait_stream(side)
 

@@ -37,7 +37,7 @@ class Gathering:
         self._views = {each.group: self._views_of(backward, each) for each in backward.halved}
         if not self._views:
             return []
-        squares = self._own_squares(backward)
+        squares, before = self._own_squares(backward), self._sender.calls_in_flight
         summing = self._context.run("all_reduce", squares, async_op=True)
         backward.step.collectives += 1
         in_turn = sorted(backward.halved, key=lambda each: each.group.turn)
@@ -47,7 +47,7 @@ class Gathering:
             group.works = self._sender.gather(backward, halved)
             group.reach = size / max(sizes[-1], 1)
         # Only now, so that the link goes from the last whole group straight on to these.
-        self._sender.wait(except_late=backward.step)
+        self._sender.wait_for_first(before)
         summing.wait()
         return groups
 

@@ -12,9 +12,11 @@ _LEAST_GAIN = 0.02
 _LEAST_STEP_FORWARD = 1e-5
 # In groups simulated, so that the same profile always gives the same plan.
 _EFFORT = 1500
+# Where compute lags behind its profile, the link seems so much faster, and would run dry.
+_FASTER_LINK = 0.85
 # Shares are fitted to links this many times as slow. A busy link must not idle, while one with
 # time to spare should leave some of it in the forward pass.
-_PACES = (1.0, 0.95, SLOWER_LINK)
+_PACES = (1.0, 0.95, _FASTER_LINK, SLOWER_LINK)
 
 
 def with_overlap(
@@ -66,8 +68,10 @@ class _Search:
         return groups
 
     def _judge(self, groups: list[CostedGroup]) -> float:
-        slower = [group.slowed(SLOWER_LINK) for group in groups]
-        return self._problem.step_time(groups) + self._problem.step_time(slower)
+        def on_link(factor: float) -> float:
+            return self._problem.step_time([group.slowed(factor) for group in groups])
+
+        return on_link(1.0) + on_link(SLOWER_LINK) + on_link(_FASTER_LINK) / 2
 
     def _others(self, groups: list[CostedGroup]) -> Iterator[list[CostedGroup]]:
         """The same groups with other shares."""
