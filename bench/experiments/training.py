@@ -101,7 +101,10 @@ def _papers_row(scenario: Scenario, times: Times) -> Row:
 
 def _overlap_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
     cases = _plans_cases(scenario, steps, keep)
-    cases["overlap"] = scenario.case("bucketline", steps, keep, overlap_forward=True)
+    # These two run one after the other, since the machine's speed changes by the minute.
+    del cases["no sending"]
+    cases["no sending"] = scenario.case("ddp-in-step", 2 * steps, bucket_cap_mb=1)
+    cases["overlap"] = scenario.case("bucketline", 2 * steps, keep, overlap_forward=True)
     return cases
 
 

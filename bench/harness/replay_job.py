@@ -28,12 +28,22 @@ from bucketline._planning.formats.trace_file import Layer
 
 # DDP's buckets are final after one step, and the hook's plan after eleven.
 _DDP_WARMUP, _HOOK_WARMUP = 2, 12
-_STOCK_HOOKS = {"ddp-fp16": fp16_compress_hook, "ddp-silent": noop_hook}
+
+
+def _in_step_hook(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Ranks that drift apart would share the cores as no synchronous training can."""
+    if bucket.is_last():
+        dist.barrier()
+    return noop_hook(state, bucket)
+
+
+_SILENT_HOOKS = {"ddp-silent": noop_hook, "ddp-in-step": _in_step_hook}
+_STOCK_HOOKS = {"ddp-fp16": fp16_compress_hook, **_SILENT_HOOKS}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`wrapper` is "bucketline", "ddp", "ddp-fp16" or "ddp-silent", which sends nothing."""
+    """`wrapper` is "bucketline", "ddp", "ddp-fp16", or one of the silent hooks."""
 
     layers: Sequence[Layer]
     gbit: float
@@ -101,7 +111,7 @@ def _time_steps(case: Case) -> tuple[list[float], float | None]:
             state.save_profile(f"{case.keep}.profile.json")
             state.save_timeline(f"{case.keep}.timeline.json")
         state.close()
-    if case.wrapper != "ddp-silent":
+    if case.wrapper not in _SILENT_HOOKS:
         check()
     return seconds, predicted
 

@@ -10,7 +10,7 @@ from bucketline._planning.model.workload import Bucket, Workload
 
 # About what deferring takes from the training thread of an AMD EPYC, with clipping and SGD.
 TENSOR_COST = 20e-6
-GROUP_COST = 250e-6
+GROUP_COST = 500e-6  # between two layers, when the caches hold none of it
 NORM_COST_PER_BYTE = 1e-10  # of one rank's share
 
 
