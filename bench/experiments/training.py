@@ -24,6 +24,7 @@ from bench.workloads.scenarios import RANKS, Scenario, fit
 from bucketline._planning import PLAN_NAMES
 
 _TRACES = Path(__file__).parents[1] / "traces"
+_SHIPPED = sorted(_TRACES.glob("*.csv"))
 _BUCKET_CAPS_MB = (0.25, 1, 5, 25)
 
 Times = dict[str, float]  # in ms, by the name of the case
@@ -121,6 +122,7 @@ def _overlap_row(scenario: Scenario, times: Times) -> Row:
         "overlap": times["overlap"],
         "its prediction": times["overlap predicted"],
         "plain hook": times["auto"],
+        "ddp": times["ddp 25"],
         "best ddp": best,
         "overlap/bound": times["overlap"] / bound,
         "plain hook/overlap": times["auto"] / times["overlap"],
@@ -132,9 +134,9 @@ _EXPERIMENTS = {
     "overlap": Experiment(
         _overlap_cases,
         _overlap_row,
-        {"ratios": [1, 2], "max_compute_ms": 1000, "max_gbit": 0.25, "parameters": 0},
+        {"traces": _SHIPPED, "ratios": [1, 2], "max_gbit": 0.25, "parameters": 0},
     ),
-    "plans": Experiment(_plans_cases, _plans_row, {"traces": sorted(_TRACES.glob("*.csv"))}),
+    "plans": Experiment(_plans_cases, _plans_row, {"traces": _SHIPPED}),
     "pipeline": Experiment(_pipeline_cases, _pipeline_row, {"ratios": [0.5, 1, 2, 4]}),
     "papers": Experiment(
         _papers_cases, _papers_row, {"ratios": [0.5], "delay_ms": 1, "max_gbit": 0.1}

@@ -77,11 +77,14 @@ class DdpModule:
         """Python, autograd and the reducer twice, which adds one more if it rebuilds buckets."""
         return 4 if self.finds_unused else 5
 
-    def leaves_results_alone(self) -> bool:
-        """Whether nothing reads a bucket between DDP's own copy and the next backward pass."""
-        ddp = self.ddp
-        is_wrapped = getattr(ddp._comm_hooks[-1][0], "__module__", None) != "bucketline"
-        return not is_wrapped and (self.finds_unused or ddp._has_rebuilt_buckets)
+    @property
+    def wraps_our_hook(self) -> bool:
+        return getattr(self.ddp._comm_hooks[-1][0], "__module__", None) != "bucketline"
+
+    @property
+    def keeps_its_buckets(self) -> bool:
+        """Whether it has rebuilt them already, or never will."""
+        return self.finds_unused or self.ddp._has_rebuilt_buckets
 
     def _mode(self) -> tuple[bool, bool]:
         """Read anew while DDP lives, since `_set_static_graph()` changes it after it is built."""

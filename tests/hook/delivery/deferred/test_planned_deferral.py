@@ -70,6 +70,9 @@ def _planning(folder):
     usual_loop(again)
     assert pending(again)
 
+    usual_loop(plain := deferring(seeded(Mlp), shares=(0,)))
+    assert "off, because the saved plan defers nothing" in _report(plain)
+
 
 def _forcing_waits():
     ddp = deferring(seeded(Mlp), shares=(1,))

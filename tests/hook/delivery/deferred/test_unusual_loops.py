@@ -177,6 +177,7 @@ def _wrapped_hook(folder):
         ddp = DistributedDataParallel(seeded(Mlp), bucket_cap_mb=ONE_BUCKET_EACH)
         ddp.register_comm_hook(*pair)
         results.append((usual_loop(ddp), weights(ddp)))
+        assert not pair[0] or "off, because a hook around" in _report(ddp)
     assert_close(*results)
 
 

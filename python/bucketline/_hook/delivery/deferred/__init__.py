@@ -72,13 +72,18 @@ class Deferred(Synchronous):
 
     @property
     def may_defer(self) -> bool:
-        has_final_buckets = self._passes > self._module.first_step_with_final_buckets
-        return has_final_buckets and self._objections.agreed is None
+        module = self._module
+        has_final_buckets = self._passes > module.first_step_with_final_buckets
+        return has_final_buckets and self._objections.agreed is None and not module.wraps_our_hook
 
     @property
     def objection(self) -> str | None:
         if self._compiler.has_interfered:
             return COMPILED
+        if self._module.wraps_our_hook:
+            return "a hook around comm_hook may read the gradients"
+        if not isinstance(plan := self._settings.plan, str) and not plan.plan.defers:
+            return "the saved plan defers nothing; save one from a run with overlap_forward=True"
         return self._first_use.objection_to_all or self._objections.agreed
 
     @property
@@ -156,7 +161,7 @@ class Deferred(Synchronous):
             backward.is_active
             and backward.follows_layout
             and self._objections.agreed is None
-            and module.leaves_results_alone()
+            and module.keeps_its_buckets
             and not torch.is_grad_enabled()  # as it is under create_graph=True
             and all(
                 guards.can_guard(each.parameter) for group in self._late for each in group.gradients
