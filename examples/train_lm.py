@@ -7,6 +7,7 @@ The one line that differs from a stock DDP script is `bucketline.wrap(model)`.
 
 import argparse
 import functools
+import importlib.util
 import math
 import os
 import statistics
@@ -141,12 +142,13 @@ def say(text: object, end: str = "\n") -> None:
 
 
 def join_job() -> torch.device:
-    """Takes a GPU if this host has one for each of its ranks."""
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    """Takes a GPU if there is any. NCCL refuses ranks that share one, so those meet over Gloo."""
+    is_built_with_cuda = importlib.util.find_spec("bucketline._cuda") is not None
+    device, gpus = torch.device("cpu"), torch.cuda.device_count() if is_built_with_cuda else 0
+    if gpus:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     return device
 
 
@@ -170,6 +172,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--plan", default="auto", help="a plan's name, or a saved profile")
     parser.add_argument("--compression", choices=("fp16", "bf16", "int8"))
     parser.add_argument("--staleness", type=int, choices=(0, 1), default=0)
+    parser.add_argument(
+        "--overlap-forward", action="store_true", help="send into the next forward pass too"
+    )
+    parser.add_argument("--gpu-transport", choices=("auto", "nccl", "peer"), default="auto")
     parser.add_argument("--save-profile", type=Path, metavar="FILE")
     parser.add_argument("--save-timeline", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -199,6 +205,8 @@ def main() -> None:
         plan=arguments.plan,
         compression=arguments.compression,
         staleness=arguments.staleness,
+        overlap_forward=arguments.overlap_forward,
+        gpu_transport=arguments.gpu_transport,
     )
     ddp, step_time, loss = train("Bucketline", wrap, text, arguments)
     results["Bucketline"] = (step_time, loss)

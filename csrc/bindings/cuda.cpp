@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <map>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -15,14 +16,41 @@ namespace py = pybind11;
 namespace bucketline::bindings {
 namespace {
 
+using Listener = std::function<void(const char*, bool, const std::string&)>;
+
+const char* route_name(std::optional<cuda::SlotKind> slots) {
+  if (!slots) return "nccl";
+  return slots == cuda::SlotKind::kDevice ? "device slots" : "host slots";
+}
+
 py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> hosts, int lanes,
-                      double timeout, int device, const std::string& nccl_path,
-                      cuda::Exchange exchange) {
+                      double timeout, int device, const std::string& transport,
+                      bool tries_device_slots, const std::string& nccl_path, std::string nccl_host,
+                      cuda::Exchange exchange, Listener listener) {
+  using enum cuda::TransportChoice;
   const Topology topology{rank, std::move(hosts)};
-  const cuda::Settings settings{
-      .device = device, .topology = topology, .lanes = lanes, .timeout = timeout};
-  Path* path = new cuda::Communicator(settings, cuda::nccl::load(nccl_path),
-                                      *supervisor.get_pointer<Supervisor>(), std::move(exchange));
+  const std::map<std::string, cuda::TransportChoice> choices = {
+      {"auto", kAuto}, {"nccl", kNccl}, {"peer", kPeer}};
+  cuda::Settings settings{
+      .device = device,
+      .topology = topology,
+      .lanes = lanes,
+      .timeout = timeout,
+      .transport = choices.at(transport),
+      .first_slots = tries_device_slots ? cuda::SlotKind::kDevice : cuda::SlotKind::kHost,
+      .nccl_host = std::move(nccl_host)};
+  cuda::nccl::Api api{};
+  try {
+    api = cuda::nccl::load(nccl_path);
+  } catch (const Error& error) {
+    if (settings.transport == kNccl) throw;
+    settings.lack_of_nccl = error.what();
+  }
+  const auto report = [tell = std::move(listener)](const cuda::Router::Report& news) {
+    tell(route_name(news.slots), news.nccl_serves, news.setbacks);
+  };
+  Path* path = new cuda::Communicator(settings, api, *supervisor.get_pointer<Supervisor>(),
+                                      std::move(exchange), report);
   return {path, "bucketline.Path", [](void* owned) { delete static_cast<Path*>(owned); }};
 }
 
@@ -55,5 +83,6 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("nccl_version", nccl_version);
   module.def("open_path", open_path, py::kw_only(), py::arg("supervisor"), py::arg("rank"),
              py::arg("hosts"), py::arg("lanes"), py::arg("timeout"), py::arg("device"),
-             py::arg("nccl_path"), py::arg("exchange"));
+             py::arg("transport"), py::arg("tries_device_slots"), py::arg("nccl_path"),
+             py::arg("nccl_host"), py::arg("exchange"), py::arg("listener"));
 }

@@ -3,7 +3,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "nccl/library.cpp$")
 add_library(bucketline_cuda STATIC ${sources})
 target_include_directories(bucketline_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(bucketline_cuda PUBLIC bucketline_schedule)
+target_link_libraries(bucketline_cuda PUBLIC bucketline_schedule bucketline_transport)
 
 if(BUCKETLINE_PYTHON)
   string(REGEX REPLACE "-real|-virtual" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")

@@ -18,11 +18,12 @@ constexpr double kSecondsForRelease = 5;
 }  // namespace
 
 Communicator::Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
-                           Exchange exchange)
+                           Exchange exchange, Router::Listener listener)
     : settings_(settings),
       api_(api),
       supervisor_(supervisor),
       exchange_(std::move(exchange)),
+      router_(settings, std::move(listener)),
       lanes_(settings.device, settings.lanes),
       watchdog_(settings.device, supervisor, lanes_),
       did_not_fit_(settings.lanes) {}
@@ -60,6 +61,9 @@ auto Communicator::supervised(Work work) {
 
 void Communicator::check_arguments(const Operation& operation) const {
   operation.call.check(settings_.topology.rank, settings_.topology.size(), settings_.lanes);
+  if (operation.call.request.algorithm == Algorithm::kNccl && !settings_.lack_of_nccl.empty()) {
+    throw ValueError("algorithm 'nccl' cannot run: " + settings_.lack_of_nccl);
+  }
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   require_success(cudaStreamIsCapturing(as_stream(operation.stream), &capture),
                   "inspect the current stream");
@@ -77,7 +81,7 @@ Exchange Communicator::exchange_on(int lane, const WaitCheck& check) {
 
 // It is asked beforehand, since a rank that fails inside NCCL's set-up leaves the others stuck.
 bool Communicator::fits_on_all_ranks(int index, const WaitCheck& check) {
-  const bool fits = free_memory() >= settings_.lane_bytes() + settings_.room_for_nccl;
+  const bool fits = free_memory() >= router_.room_for_lane();
   return std::ranges::count(exchange_on(index, check)(fits ? "fits" : ""), "") == 0;
 }
 
@@ -102,9 +106,13 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
   operation->signature = operation->call.signature();
   operation->signature.on_gpu = 1;
   supervised([&] {
-    supervisor_.announce(operation->call.request.lane, operation->signature);
-    const int lane = operation->serving_lane = open_lane(operation->call.request.lane, check);
-    lanes_.find(lane)->enqueue(operation, exchange_on(lane, check), check);
+    const Request& request = operation->call.request;
+    supervisor_.announce(request.lane, operation->signature);
+    const int index = operation->serving_lane = open_lane(request.lane, check);
+    const std::shared_ptr<Lane> lane = lanes_.find(index);
+    lane->backlog().open(operation);
+    router_.connect(*lane, request, exchange_on(index, check), check);
+    lane->enqueue(*operation, check);
   });
 }
 

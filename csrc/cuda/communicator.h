@@ -7,19 +7,20 @@
 #include "call/path.h"
 #include "call/supervisor.h"
 #include "cuda/lanes.h"
+#include "cuda/router.h"
 #include "cuda/settings.h"
 #include "cuda/supervision/watchdog.h"
 
 namespace bucketline::cuda {
 
 // Collectives on one GPU's memory. All ranks must submit their calls in one order, across all
-// lanes: NCCL can deadlock otherwise. Methods that involve a stream leave the communicator's device
+// lanes: they can deadlock otherwise. Methods that involve a stream leave the communicator's device
 // current. After a failure all but close() throw it.
 class Communicator final : public Path {
  public:
-  // The supervisor must outlive it. `exchange` is called at each lane's first use.
+  // The supervisor must outlive it. `exchange` and `listener` are called when a lane connects.
   Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
-               Exchange exchange);
+               Exchange exchange, Router::Listener listener = {});
   ~Communicator() override;
 
   void submit(std::shared_ptr<Operation> operation, const WaitCheck& check) override;
@@ -46,6 +47,7 @@ class Communicator final : public Path {
   const nccl::Api api_;
   Supervisor& supervisor_;
   Exchange exchange_;
+  Router router_;
   Lanes lanes_;
   Watchdog watchdog_;
 

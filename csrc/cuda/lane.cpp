@@ -1,5 +1,7 @@
 #include "cuda/lane.h"
 
+#include <utility>
+
 namespace bucketline::cuda {
 namespace {
 
@@ -12,22 +14,31 @@ constexpr int kBlocksOfLaterLanes = 16;
 Lane::Lane(int index, const Settings& settings, const nccl::Api& api, Supervisor& supervisor)
     : index_(index),
       rank_(settings.topology.rank),
-      needs_connecting_(settings.topology.size() > 1),
       connection_(api),
       executor_(settings, connection_, stream_.get(), kernel_stream_.get()),
       backlog_(supervisor, index) {}
 
-void Lane::enqueue(const std::shared_ptr<Operation>& operation, const Exchange& exchange,
-                   const WaitCheck& check) {
-  backlog_.open(operation);
-  if (needs_connecting_) {
-    const int most_blocks = index_ == 0 ? nccl::Config::kDefault : kBlocksOfLaterLanes;
-    connection_.connect(rank_, most_blocks, exchange, check);
-    needs_connecting_ = false;
-  }
-  inputs_ready_.record(as_stream(operation->stream));
+void Lane::connect_nccl(const Exchange& exchange, const WaitCheck& check) {
+  const int most_blocks = index_ == 0 ? nccl::Config::kDefault : kBlocksOfLaterLanes;
+  connection_.connect(rank_, most_blocks, exchange, check);
+  has_nccl_ = true;
+}
+
+void Lane::set_peers(std::shared_ptr<peer::Transport> peers) {
+  const std::lock_guard lock(peers_mutex_);
+  if (aborted_) throw Error("the lane was aborted");
+  peers_.swap(peers);  // so that the old one is freed outside the lock
+}
+
+std::shared_ptr<peer::Transport> Lane::peers() const {
+  const std::lock_guard lock(peers_mutex_);
+  return peers_;
+}
+
+void Lane::enqueue(const Operation& operation, const WaitCheck& check) {
+  inputs_ready_.record(as_stream(operation.stream));
   inputs_ready_.hold(stream_.get());
-  executor_.enqueue(operation->call, check);
+  executor_.enqueue(operation.call, peers().get(), check);
   backlog_.seal(stream_.get());
 }
 
@@ -36,11 +47,27 @@ void Lane::poll() {
   backlog_.update();
 }
 
-// An error here means that the context is lost, and then nothing runs any more either.
+void Lane::abort() {
+  {
+    const std::lock_guard lock(peers_mutex_);
+    aborted_ = true;
+  }
+  connection_.abort();
+  if (const auto transport = peers()) {
+    transport->stop();
+    await_streams();
+  }
+}
+
 void Lane::synchronize() {
+  await_streams();
+  backlog_.abandon();
+}
+
+// An error here means that the context is lost, and then nothing runs any more either.
+void Lane::await_streams() {
   cudaStreamSynchronize(stream_.get());
   cudaStreamSynchronize(kernel_stream_.get());
-  backlog_.abandon();
 }
 
 }  // namespace bucketline::cuda

@@ -13,6 +13,8 @@ namespace {
 // An aborted kernel can let its peers' kernels finish on garbage, so the news of the failure must
 // reach those ranks first.
 constexpr std::chrono::milliseconds kHeadStartForVerdict(50);
+constexpr std::chrono::milliseconds kBetweenStores(1);
+constexpr int kNoDevice = -1;
 
 void wait_at_most(const std::future<void>& future, double seconds) {
   future.wait_for(std::chrono::duration<double>(seconds));
@@ -25,7 +27,7 @@ std::future<void> in_background(int device, Work work) {
       std::make_shared<std::packaged_task<void()>>([device, own = std::move(work)]() mutable {
         // What the work owns must be gone before its future is ready.
         Work last_owner = std::move(own);
-        cudaSetDevice(device);
+        if (device != kNoDevice) cudaSetDevice(device);
         last_owner();
       });
   std::future<void> done = task->get_future();
@@ -36,6 +38,30 @@ std::future<void> in_background(int device, Work work) {
     (*task)();
   }
   return done;
+}
+
+// CUDA may block any call while a stream waits, so the thread that ends the waits makes none.
+std::future<void> start_abort(int device, const std::shared_ptr<Lane>& lane) {
+  return in_background(kNoDevice, [device, own = lane] {
+    std::this_thread::sleep_for(kHeadStartForVerdict);
+    const auto end_waits = [&] {
+      if (const auto peers = own->peers()) peers->end_waits();
+    };
+    end_waits();
+    const std::future<void> aborted = in_background(device, [same = own] { same->abort(); });
+    while (aborted.wait_for(kBetweenStores) != std::future_status::ready) end_waits();
+  });
+}
+
+// Every rank lets go of the others' memory before it waits for anything of theirs.
+void disconnect(const std::vector<std::shared_ptr<Lane>>& lanes, double deadline) {
+  for (const std::shared_ptr<Lane>& lane : lanes) {
+    if (const auto peers = lane->peers()) peers->arena().give_back();
+  }
+  for (const std::shared_ptr<Lane>& lane : lanes) lane->connection().finish(deadline);
+  for (const std::shared_ptr<Lane>& lane : lanes) {
+    if (const auto peers = lane->peers()) peers->arena().await_return();
+  }
 }
 
 }  // namespace
@@ -65,10 +91,7 @@ void Lanes::abort() {
   if (std::exchange(aborted_, true)) return;
   for (const std::shared_ptr<Lane>& lane : lanes_) {
     if (!lane) continue;
-    aborts_.push_back(in_background(device_, [own = lane] {
-      std::this_thread::sleep_for(kHeadStartForVerdict);
-      own->connection().abort();
-    }));
+    aborts_.push_back(start_abort(device_, lane));
   }
 }
 
@@ -85,8 +108,7 @@ void Lanes::release(double patience, double timeout) {
                               for (const std::future<void>& abort : aborts) abort.wait();
                               for (const std::shared_ptr<Lane>& lane : lanes) lane->synchronize();
                               quieting.set_value();
-                              for (const std::shared_ptr<Lane>& lane : lanes)
-                                lane->connection().finish(deadline);
+                              disconnect(lanes, deadline);
                             });
   lock.unlock();
   wait_at_most(quiet, patience);

@@ -20,14 +20,15 @@ class Lanes {
   // Throws once the lanes were aborted.
   void add(int index, std::shared_ptr<Lane> lane);
 
-  // Makes NCCL's kernels quit on every lane. It returns at once, and they quit a moment later.
+  // Ends NCCL's kernels and the streams' waits on every lane. It returns at once, and they end a
+  // moment later.
   void abort();
 
   // Ends the lanes and frees what they hold, in the background. It waits up to `patience` for the
   // device to be done with them. `timeout` bounds the wait for sends to be delivered.
   void release(double patience, double timeout);
-  // NCCL ends a communicator only together with the host's other ranks, however late they are, and
-  // freeing waits for the whole device. Only the first call waits.
+  // A communicator or an arena ends only together with the host's other ranks, however late they
+  // are, and freeing waits for the whole device. Only the first call waits.
   void await_release(double patience);
 
  private:

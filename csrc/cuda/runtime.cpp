@@ -1,11 +1,19 @@
 #include "cuda/runtime.h"
 
+#include <array>
+
 #include "cuda/status.h"
 
 namespace bucketline::cuda {
 
 void use_device(int device) {
   require_success(cudaSetDevice(device), "select the tensors' device");
+}
+
+std::string bus_of(int device) {
+  std::array<char, 32> name{};
+  require_success(cudaDeviceGetPCIBusId(name.data(), name.size(), device), "locate the device");
+  return name.data();
 }
 
 Stream make_urgent_stream() {
@@ -16,6 +24,13 @@ Stream make_urgent_stream() {
   require_success(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
                   "create a stream");
   return Stream(stream);
+}
+
+bool is_idle(cudaStream_t stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status == cudaErrorNotReady) return false;
+  require_success(status, "finish a stream's work");
+  return true;
 }
 
 DeviceMemory allocate(size_t bytes) {
@@ -34,6 +49,10 @@ size_t free_memory() {
   size_t total = 0;
   require_success(cudaMemGetInfo(&free, &total), "measure the free memory");
   return free;
+}
+
+void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  require_success(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "start a copy");
 }
 
 Event::Event() {

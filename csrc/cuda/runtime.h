@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 // Owners of what the CUDA runtime hands out. Each belongs to the device that was current when it
 // was made.
@@ -11,6 +12,9 @@ namespace bucketline::cuda {
 
 // Makes `device` the calling thread's device, and leaves it so.
 void use_device(int device);
+
+// Tells a host's GPUs apart, however each process numbers them.
+std::string bus_of(int device);
 
 inline cudaStream_t as_stream(void* handle) {
   return static_cast<cudaStream_t>(handle);
@@ -27,10 +31,14 @@ using DeviceMemory = std::unique_ptr<std::byte, Release>;
 
 // Of the highest priority, and not ordered with the default stream.
 Stream make_urgent_stream();
+bool is_idle(cudaStream_t stream);
 
 // Allocating and freeing may wait for the whole device, so they belong to set-up and close.
 DeviceMemory allocate(size_t bytes);
 size_t free_memory();
+
+// Between any two kinds of memory. Unlike a kernel, a copy engine takes no multiprocessor.
+void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream);
 
 // A point in a stream's work. Recording again moves the point, but not for earlier waits.
 class Event {

@@ -1,21 +1,36 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <string>
 
 #include "base/topology.h"
 #include "schedule/model.h"
 
 namespace bucketline::cuda {
 
-// Everything here but the device and the rank must be the same on all ranks.
+enum class TransportChoice : uint8_t { kAuto, kNccl, kPeer };
+// Where the peer transport's slots lie: on the receiver's GPU, or in pinned host memory.
+enum class SlotKind : uint8_t { kDevice, kHost };
+
+// Everything here but the device, the rank and what it knows of NCCL must be the same on all ranks.
 struct Settings {
   int device = 0;
   Topology topology;
   int lanes = 1;
   double timeout = 0;
+  TransportChoice transport = TransportChoice::kAuto;
+  SlotKind first_slots = SlotKind::kDevice;  // the kind to try first
+  std::string lack_of_nccl{};                // why it could not be loaded, if so
+  std::string nccl_host{};  // NCCL takes ranks that differ in this to be on different hosts
+  // Both kinds of slot may use this up, and the call that sets the lane up must still end in time.
+  double seconds_for_patterns = std::min(10.0, timeout / 4);
   // For each lane. NCCL's own collectives need no scratch, and pack into both.
   size_t scratch_bytes = size_t{64} << 20U;
   size_t fusion_bytes = size_t{64} << 20U;
+  // The peer transport's slots. With its counters they stay within 64 MiB.
+  size_t arena_bytes = size_t{62} << 20U;
   // What must be free besides for a further lane. NCCL's communicator takes about half of it.
   size_t room_for_nccl = size_t{1} << 30U;
   Link link = link_for(topology);

@@ -13,6 +13,10 @@ def open_path(
     lanes: int,
     timeout: float,
     device: int,
+    transport: str,
+    tries_device_slots: bool,
     nccl_path: str,
+    nccl_host: str,
     exchange: Callable[[str], list[str]],
+    listener: Callable[[str, bool, str], None],
 ) -> object: ...

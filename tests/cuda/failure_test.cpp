@@ -5,6 +5,7 @@
 #include <optional>
 #include <thread>
 
+#include "mishaps.h"
 #include "trial.h"
 
 namespace bucketline::testing {
@@ -16,30 +17,15 @@ Trial ring_on_lane(int lane, size_t count = 1000) {
   return {{.algorithm = Algorithm::kRing, .lane = lane}, DType::kFloat32, count, Layout::kList};
 }
 
-template <typename Exception, typename Action>
-std::optional<Exception> thrown_by(Action action) {
-  try {
-    action();
-  } catch (const Exception& error) {
-    return error;
-  }
-  return std::nullopt;
-}
-
-template <typename Action>
-Failure failure_of(Action action) {
-  const std::optional<Error> error = thrown_by<Error>(action);
-  if (!error) throw std::logic_error("nothing was thrown");
-  return error->failure();
-}
-
 enum class Fault : uint8_t { kLeaves, kNeverCalls, kOtherCount, kNcclError, kSilentNetwork };
 
 // Both lanes have work pending when the fault strikes.
-void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks,
-                    const char* words) {
-  const double timeout = kind == FailureKind::kTimeout ? 1.5 : 60;
-  run_gpu_ranks({.ranks = 5, .lanes = 2, .timeout = timeout}, [&](const Rank& rank) {
+void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks, const char* words,
+                    GpuJob job = {}) {
+  job.ranks = 5;
+  job.lanes = 2;
+  job.timeout = kind == FailureKind::kTimeout ? 1.5 : 60;
+  run_gpu_ranks(job, [&](const Rank& rank) {
     run_trials(rank, {ring_on_lane(0), ring_on_lane(1)}, {});
     const bool is_culprit = rank.index == kCulprit;
     TrialRun first(ring_on_lane(0, is_culprit && fault == Fault::kOtherCount ? 999 : 1000), rank);
@@ -47,6 +33,8 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
     rank.gpu.catch_up({});
     rank.together([&] {
       if (fault >= Fault::kNcclError) stand_in::break_network(kCulprit, fault == Fault::kNcclError);
+      if (fault == Fault::kSilentNetwork)
+        stand_in::set_hardware(kCulprit, {.loses_counter_writes = true});
     });
     if (is_culprit && fault == Fault::kLeaves) return;
     const double start = now();
@@ -59,6 +47,8 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
       first.collect(rank.stream);
       second.collect(rank.stream);
       rank.gpu.catch_up({});
+      // Copies of unequal sizes do not block, so only the hosts' comparison of the call objects.
+      if (rank.route.slots && fault == Fault::kOtherCount) rank.host.meet(0, {});
     });
     REQUIRE_MESSAGE((failure.kind == kind && failure.ranks == ranks &&
                      failure.message.find(words) != std::string::npos),
@@ -78,27 +68,6 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
       rank.together([] { thrown_by<std::logic_error>(stand_in::finish); });
   });
 }
-
-// Gives all ranks the first symptom at once, where the real one takes most of a second.
-class HastySupervisor final : public Supervisor {
- public:
-  void announce(int /*lane*/, const Signature& /*call*/) override {}
-  void meet(int /*lane*/, const WaitCheck& /*check*/) override {}
-  void device_started(int /*lane*/, const Signature& /*call*/) override {}
-  void device_finished(int /*lane*/) override {}
-  void suspect(const std::string& symptom) override {
-    const std::lock_guard lock(mutex_);
-    if (!failure_) failure_ = {FailureKind::kOther, symptom, {}};
-  }
-  std::optional<Failure> failure() const override {
-    const std::lock_guard lock(mutex_);
-    return failure_;
-  }
-
- private:
-  mutable std::mutex mutex_;
-  std::optional<Failure> failure_;
-};
 
 // Returns whether there was a call with that number.
 bool fail_one_call(size_t number) {
@@ -163,13 +132,27 @@ TEST_CASE("names the rank") {
   expect_verdict(Fault::kSilentNetwork, kTimeout, {}, "no data moves");
 }
 
+TEST_CASE("names the rank over the peer transport") {
+  using enum FailureKind;
+  const GpuJob on_device = GpuJob{}.by_peers();
+  const GpuJob on_two_hosts = GpuJob{.hosts = 2}.by_peers(cuda::SlotKind::kHost);
+  expect_verdict(Fault::kLeaves, kPeer, {kCulprit}, "exited or closed", on_device);
+  expect_verdict(Fault::kNeverCalls, kTimeout, {kCulprit}, "has not made the call", on_two_hosts);
+  expect_verdict(Fault::kOtherCount, kMismatch, {kCulprit}, "rank 3 has count=999", on_device);
+  expect_verdict(Fault::kNcclError, kOther, {kCulprit}, "injected NCCL error", on_two_hosts);
+  expect_verdict(Fault::kSilentNetwork, kTimeout, {}, "no data moves", on_device);
+}
+
 // The host runs ahead of a stuck device until CUDA blocks it, and only an abort can free it then.
 TEST_CASE("aborts behind a full queue") {
-  run_gpu_ranks({.timeout = 0.5}, [](const Rank& rank) {
+  on_each_transport({.timeout = 0.5}, [](const Rank& rank) {
     const Trial trial{{}, DType::kInt32, 4};
     run_trials(rank, {trial}, {.queue_depth = 20});
     TrialRun run(trial, rank);
-    rank.together([] { stand_in::break_network(1, false); });
+    rank.together([] {
+      stand_in::break_network(1, false);
+      stand_in::set_hardware(1, {.loses_counter_writes = true});
+    });
     const Failure failure = failure_of([&] {
       for (int call = 0; call < 100; ++call) run.submit(rank.stream);
     });
@@ -213,9 +196,10 @@ TEST_CASE("a first lane that does not fit names the rank") {
   });
 }
 
-// NCCL frees nothing until rank 1 closes too, and that must not hold up rank 0's farewell.
+// Neither NCCL nor an arena is freed until rank 1 closes too, and that must not hold up rank 0's
+// farewell.
 TEST_CASE("close does not wait for late ranks") {
-  run_gpu_ranks({}, [](const Rank& rank) {
+  on_each_transport({}, [](const Rank& rank) {
     run_trials(rank, {ring_on_lane(0)}, {.destroy_waits_for_peers = true});
     rank.together([] {});  // every rank has freed the buffers of its trial
     if (rank.index == 0) {
@@ -223,7 +207,9 @@ TEST_CASE("close does not wait for late ranks") {
       const double start = now();
       rank.gpu.close(false, {});
       REQUIRE(now() < start + 4);
-      REQUIRE(stand_in::live_objects() == before);
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      // It may have let go of rank 1's counters and slots.
+      REQUIRE(stand_in::live_objects() >= before - (rank.route.slots ? 2 : 0));
     }
     rank.together([] {});
   });

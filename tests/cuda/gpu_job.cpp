@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <exception>
 
 #include "threads_as_ranks.h"
@@ -13,7 +14,12 @@ namespace {
 struct Cancelled : std::exception {};
 
 cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
-  cuda::Settings settings{topology.rank, topology, job.lanes, job.timeout};
+  cuda::Settings settings{topology.rank, topology,      job.lanes,
+                          job.timeout,   job.transport, job.first_slots};
+  settings.seconds_for_patterns = job.seconds_for_patterns;
+  if (std::ranges::count(job.ranks_without_nccl, topology.rank) != 0)
+    settings.lack_of_nccl = "NCCL is missing";
+  if (job.has_nccl_hosts) settings.nccl_host = text(topology.rank);
   if (job.tiny_tiles) {
     settings.scratch_bytes = size_t{64} << 10U;
     settings.fusion_bytes = size_t{16} << 10U;
@@ -22,6 +28,7 @@ cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
       settings.scratch_bytes *= 2;
       settings.fusion_bytes *= 2;
     }
+    settings.arena_bytes = settings.scratch_bytes;
     // `direct` changes its form at a few hundred bytes.
     settings.link = {.latency = 1000, .per_byte = 1, .smallest_block = 512, .largest_block = 512};
   }
@@ -59,9 +66,12 @@ void Rank::together(const std::function<void()>& action) const {
 
 void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& body) {
   stand_in::reset({.held = true});
+  for (const auto& [device, hardware] : job.hardware) stand_in::set_hardware(device, hardware);
   std::vector<int> hosts(job.ranks);
   for (int rank = 0; rank < job.ranks; ++rank) hosts[rank] = rank % job.hosts;
   if (!job.placement.empty()) hosts = job.placement;
+  // Packing them is most of the stand-in's work, and is the same over either transport.
+  const bool has_strided_tensors = job.transport != cuda::TransportChoice::kPeer || job.ranks == 2;
   Meeting meeting(job.ranks);
   Meeting introductions(job.ranks);
   std::once_flag failed;
@@ -75,12 +85,15 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
     cuda::use_device(rank);
     const cuda::Stream stream = cuda::make_urgent_stream();
     const cuda::Stream other_stream = cuda::make_urgent_stream();
+    cuda::Router::Report route{};
     cuda::Communicator gpu(
         settings_for(job, {rank, hosts}), cuda::nccl::load({}),
         job.supervisor != nullptr ? *job.supervisor : host,
-        [&](const std::string& offer) { return introductions.exchange(rank, offer); });
+        [&](const std::string& offer) { return introductions.exchange(rank, offer); },
+        [&](const cuda::Router::Report& report) { route = report; });
     try {
-      body({rank, job.ranks, host, gpu, stream.get(), other_stream.get(), meeting, introductions});
+      body({rank, job.ranks, host, gpu, stream.get(), other_stream.get(), meeting, introductions,
+            route, has_strided_tensors});
       gpu.close(false, {});
     } catch (...) {
       fail();
@@ -96,6 +109,16 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
   stand_in::finish();
   REQUIRE_MESSAGE(stand_in::live_objects() == 0,
                   "a stream, an event, memory or a communicator leaked");
+}
+
+void on_each_transport(const GpuJob& job, const std::function<void(const Rank&)>& body) {
+  run_gpu_ranks(job, body);
+  if (job.ranks == 1) return;
+  const auto slots = job.ranks % 2 == 0 ? cuda::SlotKind::kDevice : cuda::SlotKind::kHost;
+  run_gpu_ranks(job.by_peers(slots), [&](const Rank& rank) {
+    body(rank);
+    REQUIRE_MESSAGE(rank.route.slots == slots, rank.route.setbacks);
+  });
 }
 
 }  // namespace bucketline::testing

@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -43,6 +44,19 @@ struct GpuJob {
   Supervisor* supervisor = nullptr;
   // For each rank, the lowest on its host. Takes the place of `hosts`.
   std::vector<int> placement{};
+  cuda::TransportChoice transport = cuda::TransportChoice::kAuto;
+  cuda::SlotKind first_slots = cuda::SlotKind::kDevice;
+  std::map<int, stand_in::Hardware> hardware{};  // of the ranks whose own is unusual
+  std::vector<int> ranks_without_nccl{};
+  bool has_nccl_hosts = false;  // each rank its own
+  double seconds_for_patterns = 30;
+
+  GpuJob by_peers(cuda::SlotKind slots = cuda::SlotKind::kDevice) const {
+    GpuJob job = *this;
+    job.transport = cuda::TransportChoice::kPeer;
+    job.first_slots = slots;
+    return job;
+  }
 };
 
 struct Rank {
@@ -54,9 +68,13 @@ struct Rank {
   cudaStream_t stream;
   cudaStream_t other_stream;
   Meeting& meeting;
-  Meeting& introductions;  // carries the NCCL ids
+  Meeting& introductions;             // carries the lanes' set-up
+  const cuda::Router::Report& route;  // the latest
+  bool has_strided_tensors;
 
   static constexpr int kOwnStreams = 2;
+  static constexpr int kLaneStream = kOwnStreams;
+  static constexpr int kKernelStream = kLaneStream + 1;
 
   // Rank 0 runs `action` while all the others wait.
   void together(const std::function<void()>& action) const;
@@ -65,5 +83,9 @@ struct Rank {
 
 // Devices start out held; see stand_in::Policy. Throws if anything of theirs is left at the end.
 void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& body);
+
+// The same over NCCL, and then over the peer transport: an even number of ranks with device slots,
+// and an odd one with host slots.
+void on_each_transport(const GpuJob& job, const std::function<void(const Rank&)>& body);
 
 }  // namespace bucketline::testing

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "mishaps.h"
 #include "trial.h"
 
 namespace bucketline::testing {
@@ -11,24 +12,11 @@ namespace {
 
 using enum Algorithm;
 
-constexpr int kLaneStream = Rank::kOwnStreams;
-constexpr int kKernelStream = kLaneStream + 1;
-
-template <typename Action>
-std::string complaint_of(Action action) {
-  try {
-    action();
-  } catch (const std::logic_error& error) {
-    return error.what();
-  }
-  return {};
-}
-
 // Runs a trial with one wait of one device left out, or none, and tells whether any rank saw a
 // wrong result under some order of the streams.
 bool goes_wrong(const Rank& rank, const Trial& trial, int victim, std::optional<size_t> wait) {
   bool wrong = false;
-  for (int starved = 0; starved <= kKernelStream && !wrong; ++starved) {
+  for (int starved = 0; starved <= Rank::kKernelStream && !wrong; ++starved) {
     // New data each time, or what the last run left in the scratch would be right again.
     Trial fresh = trial;
     fresh.seed = static_cast<unsigned>(stand_in::tally(victim).calls);
@@ -47,7 +35,7 @@ void leave_out_each_wait(const Rank& rank, const Trial& trial) {
   for (int victim = 0; victim < rank.size; ++victim) {
     const size_t before = stand_in::tally(victim).event_waits;
     REQUIRE_MESSAGE(!goes_wrong(rank, trial, victim, std::nullopt), trial.describe());
-    const size_t waits = (stand_in::tally(victim).event_waits - before) / (kKernelStream + 1);
+    const size_t waits = (stand_in::tally(victim).event_waits - before) / (Rank::kKernelStream + 1);
     REQUIRE_MESSAGE(waits >= 2, "a call waits at least for its inputs, and its caller for it");
     for (size_t wait = 0; wait < waits; ++wait) {
       REQUIRE_MESSAGE(goes_wrong(rank, trial, victim, wait),
@@ -56,25 +44,6 @@ void leave_out_each_wait(const Rank& rank, const Trial& trial) {
     }
     rank.together([] {});
   }
-}
-
-stand_in::Tally spent_on(const Rank& rank, const Trial& trial) {
-  TrialRun run(trial, rank);
-  run.run_on_host();
-  const stand_in::Tally before = stand_in::tally(rank.index);
-  run.submit(rank.stream);
-  run.collect(rank.stream);
-  REQUIRE_MESSAGE(!rank.gpu.is_completed(run.operation()), "the device is held");
-  rank.finish();
-  REQUIRE_MESSAGE(rank.gpu.is_completed(run.operation()), "the device has run");
-  run.compare();
-  stand_in::Tally spent = stand_in::tally(rank.index);
-  for (const auto field : {&stand_in::Tally::blocking_calls, &stand_in::Tally::allocations,
-                           &stand_in::Tally::launches, &stand_in::Tally::native_collectives}) {
-    spent.*field -= before.*field;
-  }
-  rank.together([] {});
-  return spent;
 }
 
 }  // namespace
@@ -124,7 +93,7 @@ TEST_CASE("kernels overlap messages") {
   for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
     run_gpu_ranks({.ranks = 4}, [&](const Rank& rank) {
       run_trials(rank, {{{.algorithm = algorithm}, DType::kFloat32, 8192}},
-                 {.starved = {{1, kLaneStream}}, .held = true});
+                 {.starved = {{1, Rank::kLaneStream}}, .held = true});
       REQUIRE_MESSAGE((rank.index != 0 || stand_in::tally(0).overlapped_launches > 0),
                       text(name(algorithm)));
     });
@@ -135,7 +104,7 @@ TEST_CASE("lanes are independent") {
   run_gpu_ranks({.lanes = 2}, [](const Rank& rank) {
     const Trial slow{{.algorithm = kRing, .lane = 0}, DType::kFloat32, 1000};
     const Trial quick{{.algorithm = kRing, .lane = 1}, DType::kFloat32, 1000};
-    run_trials(rank, {slow, quick}, {.starved = {{0, kLaneStream}}, .held = true});
+    run_trials(rank, {slow, quick}, {.starved = {{0, Rank::kLaneStream}}, .held = true});
     TrialRun first(slow, rank);
     TrialRun second(quick, rank);
     second.run_on_host();
@@ -157,7 +126,7 @@ TEST_CASE("long backlog") {
     run_trials(rank, trials, {.held = true});
     rank.gpu.catch_up({});
     trials.resize(600, trials.front());
-    run_trials(rank, trials, {.starved = {{0, kLaneStream}}, .held = true});
+    run_trials(rank, trials, {.starved = {{0, Rank::kLaneStream}}, .held = true});
   });
 }
 

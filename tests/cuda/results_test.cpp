@@ -42,9 +42,10 @@ class Draws {
             static_cast<unsigned>(below(1000000))};
   }
 
-  // In turn: any order, one launch at a time, and one stream as late as it can be.
+  // In turn: any order, one or two hardware queues, and one stream as late as it can be.
   stand_in::Policy policy() {
-    stand_in::Policy policy{.seed = random_(), .serial = ++policies_ % 3 == 0, .held = true};
+    stand_in::Policy policy{.seed = random_(), .held = true};
+    if (++policies_ % 3 == 0) policy.hardware_queues = policies_ % 9 == 0 ? 2 : 1;
     if (policies_ % 3 == 1) {
       policy.starved = {static_cast<int>(below(job_.ranks)),
                         static_cast<int>(below(Rank::kOwnStreams + 2 * job_.lanes))};
@@ -63,7 +64,7 @@ void on_one_to_eight_ranks(Body body) {
   for (int ranks = 1; ranks <= 8; ++ranks) {
     const GpuJob job{
         .ranks = ranks, .lanes = 1 + (ranks + ranks / 5) % 4, .hosts = ranks > 4 ? 2 : 1};
-    run_gpu_ranks(job, [&](const Rank& rank) {
+    on_each_transport(job, [&](const Rank& rank) {
       Draws draws(job, ranks);
       body(rank, draws);
     });
@@ -72,7 +73,7 @@ void on_one_to_eight_ranks(Body body) {
 
 bool is_defined(DType dtype, ReduceOp op) {
   const bool adds = op == ReduceOp::kSum || op == ReduceOp::kAvg;
-  return kernels().reducer(dtype, op) != nullptr && (adds || !is_complex(dtype));
+  return !is_bitwise(op) && kernels().reducer(dtype, op) != nullptr && (adds || !is_complex(dtype));
 }
 
 }  // namespace
@@ -110,7 +111,7 @@ TEST_CASE("every op and size") {
                                        algorithm, DType::kBFloat16, count));
         }
       }
-      for (size_t op = 0; op < kOpNames.size(); ++op) {
+      for (size_t op = 0; !is_bitwise(static_cast<ReduceOp>(op)); ++op) {
         trials.push_back(
             draws.trial(kAllReduce, static_cast<ReduceOp>(op), algorithm, DType::kFloat32, 301));
       }
@@ -172,7 +173,7 @@ TEST_CASE("the hierarchy on unequal hosts") {
   for (const std::vector<int>& placement :
        {std::vector{0, 0, 2, 2}, {0, 1, 0, 0}, {0, 1, 2, 2, 1, 0}, {0, 1, 1, 3, 1, 3, 1}}) {
     const GpuJob job{.ranks = static_cast<int>(placement.size()), .placement = placement};
-    run_gpu_ranks(job, [&](const Rank& rank) {
+    on_each_transport(job, [&](const Rank& rank) {
       Draws draws(job, job.ranks);
       std::vector<Trial> trials;
       // The larger ones reuse every slot, and need several windows.
@@ -213,9 +214,9 @@ TEST_CASE("an average over many unequal hosts") {
 TEST_CASE("beyond the fusion buffer") {
   for (const int ranks : {1, 3, 4}) {
     const GpuJob job{.ranks = ranks};
-    run_gpu_ranks(job, [&](const Rank& rank) {
+    on_each_transport(job, [&](const Rank& rank) {
       Draws draws(job, ranks);
-      run_trials(rank, {draws.trial(kAllReduce, ReduceOp::kSum, kAuto, DType::kInt32, 1)}, {});
+      run_trials(rank, {draws.trial(kAllReduce, ReduceOp::kSum, kNccl, DType::kInt32, 1)}, {});
       std::vector<Trial> trials;
       for (const Algorithm algorithm : {kNccl, kNccl, kNccl, kChain, kRing, kHalvingDoubling}) {
         const size_t elements = algorithm == kNccl ? 22000 : 5000;
@@ -245,7 +246,7 @@ TEST_CASE("beyond the fusion buffer") {
 // value.
 TEST_CASE("averages keep their range") {
   for (const int ranks : {2, 3, 5}) {
-    run_gpu_ranks({.ranks = ranks}, [](const Rank& rank) {
+    on_each_transport({.ranks = ranks}, [](const Rank& rank) {
       for (const auto& [dtype, value] : {std::pair(DType::kFloat16, 49152.0F),
                                          {DType::kBFloat16, 0x1p127F},
                                          {DType::kFloat32, 0x1p127F}}) {
@@ -253,7 +254,7 @@ TEST_CASE("averages keep their range") {
         kernels().narrow(dtype, &value, 1, values.data());
         const DeviceBytes tensor(values);
         const auto operation = std::make_shared<Operation>();
-        operation->call = {{.op = ReduceOp::kAvg}, dtype, {tensor.data(), values.size()}, {}, {}};
+        operation->call = call_of({.op = ReduceOp::kAvg}, dtype, {tensor.data(), values.size()});
         rank.gpu.submit(operation, {});
         rank.finish();
         check_same(dtype, tensor.read(), values, text(name(dtype), " on ", rank.size, " ranks"));
@@ -276,7 +277,7 @@ TEST_CASE("auto keeps nans") {
 }
 
 TEST_CASE("product settings") {
-  run_gpu_ranks({.ranks = 3, .tiny_tiles = false}, [](const Rank& rank) {
+  on_each_transport({.ranks = 3, .tiny_tiles = false}, [](const Rank& rank) {
     std::vector<Trial> trials;
     for (const Algorithm algorithm : {kChain, kRing, kHalvingDoubling}) {
       trials.push_back({{.algorithm = algorithm}, DType::kFloat32, 400001, Layout::kList});
@@ -287,9 +288,14 @@ TEST_CASE("product settings") {
   for (const Form& form : forms()) {
     for (const Collective collective : kCollectives) {
       const Topology topology{0, std::vector<int>(64)};
-      const size_t slots = cuda::lower(form, {collective}, topology, false).slots;
-      REQUIRE_MESSAGE((slots * (size_t{128} << 10U) <= cuda::Settings{0, topology}.scratch_bytes),
-                      text(name(form.algorithm), " leaves 64 ranks tiles of less than 128 KiB"));
+      const cuda::Settings settings{0, topology};
+      const size_t slots = cuda::lower(form, {collective}, topology, {}).slots;
+      const size_t in_arena =
+          cuda::lower(form, {collective}, topology, {.by_peers = true}).arena_slots;
+      constexpr size_t kTile = size_t{128} << 10U;
+      REQUIRE_MESSAGE(
+          (slots * kTile <= settings.scratch_bytes && in_arena * kTile <= settings.arena_bytes),
+          text(name(form.algorithm), " leaves 64 ranks tiles of less than 128 KiB"));
     }
   }
 }

@@ -41,6 +41,10 @@ void stand_in_use_device(int device) {
   own_device = device;
 }
 
+void stand_in_await_stream() {
+  cudaStreamSynchronize(cudaStreamPerThread);
+}
+
 void stand_in_limit_memory(int device, size_t free_bytes) {
   stand_in::limit_memory(device, free_bytes);
 }

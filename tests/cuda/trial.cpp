@@ -1,5 +1,7 @@
 #include "trial.h"
 
+#include <doctest/doctest.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -26,6 +28,14 @@ std::byte* as_address(size_t offset) {
 
 }  // namespace
 
+Call call_of(const Request& request, DType dtype, const SpanList& output) {
+  Call call;
+  call.request = request;
+  call.dtype = dtype;
+  call.output = output;
+  return call;
+}
+
 std::string Trial::describe() const {
   return text(name(request.collective), " ", name(request.op), " of ", count, " ", name(dtype),
               " by ", name(request.algorithm), ", compression ", name(request.compression),
@@ -46,7 +56,7 @@ SpanList TrialRun::place(const std::vector<size_t>& counts, bool may_stride, Ran
   for (const size_t count : counts) {
     end_ += random() % 4 * unit;
     Span span = Span::contiguous(as_address(end_), count * unit);
-    if (may_stride && random() % 3 == 0) {
+    if (may_stride && rank_.has_strided_tensors && random() % 3 == 0) {
       // A transposed matrix with gaps, or for an odd count every second element.
       const int64_t rows = count % 2 == 0 ? 2 : 1;
       const std::array sizes = {rows, static_cast<int64_t>(count) / rows};
@@ -71,7 +81,7 @@ Bytes TrialRun::lay_out() {
     return cut_into_tensors(count, is_list ? 3 + cuts() % 4 : 1, cuts);
   };
 
-  offsets_ = {trial_.request, trial_.dtype, {}, {}, {}};
+  offsets_ = call_of(trial_.request, trial_.dtype);
   const std::vector<size_t> counts =
       draw_counts(trial_.count * (is_sharded(collective) ? rank_.size : 1));
   offsets_.output = place(counts, mixes, own);
@@ -90,7 +100,7 @@ Bytes TrialRun::lay_out() {
 }
 
 Call TrialRun::call_in(std::byte* arena) const {
-  Call call{offsets_.request, offsets_.dtype, {}, {}, {}};
+  Call call = call_of(offsets_.request, offsets_.dtype);
   for (const auto list : {&Call::output, &Call::shards, &Call::residual}) {
     for (Span span : (offsets_.*list).spans()) {
       span.data = arena + std::bit_cast<size_t>(span.data);
@@ -104,7 +114,7 @@ namespace {
 
 std::shared_ptr<Operation> second_half_of(const Operation& first) {
   auto second = std::make_shared<Operation>();
-  second->call = {first.call.request, first.call.dtype, first.call.output, {}, {}};
+  second->call = call_of(first.call.request, first.call.dtype, first.call.output);
   second->call.request.half = Half::kSecond;
   second->call.request.op = ReduceOp::kSum;
   second->stream = first.stream;
@@ -155,6 +165,25 @@ void run_trials(const Rank& rank, const std::vector<Trial>& trials,
   for (TrialRun& run : runs) run.collect(rank.other_stream);
   rank.finish();
   for (const TrialRun& run : runs) run.compare();
+}
+
+stand_in::Tally spent_on(const Rank& rank, const Trial& trial) {
+  TrialRun run(trial, rank);
+  run.run_on_host();
+  const stand_in::Tally before = stand_in::tally(rank.index);
+  run.submit(rank.stream);
+  run.collect(rank.stream);
+  REQUIRE_MESSAGE(!rank.gpu.is_completed(run.operation()), "the device is held");
+  rank.finish();
+  REQUIRE_MESSAGE(rank.gpu.is_completed(run.operation()), "the device has run");
+  run.compare();
+  stand_in::Tally spent = stand_in::tally(rank.index);
+  for (const auto field : {&stand_in::Tally::blocking_calls, &stand_in::Tally::allocations,
+                           &stand_in::Tally::launches, &stand_in::Tally::native_collectives}) {
+    spent.*field -= before.*field;
+  }
+  rank.together([] {});
+  return spent;
 }
 
 }  // namespace bucketline::testing

@@ -32,6 +32,8 @@ struct Trial {
   std::string describe() const;
 };
 
+Call call_of(const Request& request, DType dtype, const SpanList& output = {});
+
 // All of a trial's tensors lie in one arena, with gaps between them. Comparing whole arenas also
 // shows that nothing else was touched.
 class TrialRun {
@@ -70,5 +72,9 @@ class TrialRun {
 
 // Submits all, and lets the devices run under `policy` only then. Throws if a result differs.
 void run_trials(const Rank& rank, const std::vector<Trial>& trials, const stand_in::Policy& policy);
+
+// Runs one on a held device. The tally's calls that block, allocations, launches and collectives
+// are those of this trial alone.
+stand_in::Tally spent_on(const Rank& rank, const Trial& trial);
 
 }  // namespace bucketline::testing

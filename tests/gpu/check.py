@@ -16,12 +16,15 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import check_report
+import check_transports
 from check_runner import ROOT, Step, run_steps
 
 WORK = ROOT / "build" / "gpu-check"
 PROGRAMS = WORK / "tests" / "cuda"
 # Leaves time within 8 minutes for starting up and for the report.
 SECONDS = 450
+# One fills the GPU's memory. In the other every message would wait for all other processes' turns.
+ALONE = ("memory", "peers")
 
 
 def build_steps(capabilities):
@@ -50,9 +53,26 @@ def pytest_step(name, **options):
     return Step(name, 150, [sys.executable, "-m", "pytest", *flags, file], **options)
 
 
-def example_step(*arguments):
+def shared_pytest_steps():
+    """Every file but those that need the GPU to themselves."""
+    files = sorted(Path(__file__).parent.glob("test_device_*.py"))
+    names = [file.stem.removeprefix("test_device_") for file in files]
+    return [pytest_step(name, shares_the_gpu=True) for name in names if name not in ALONE]
+
+
+def example_step(name, *arguments, **options):
     command = [sys.executable, "examples/train_lm.py", "--compare", *arguments]
-    return Step("example", 120, command, check_report.example, ranks=2, shares_the_gpu=True)
+    return Step(name, 120, command, check_report.example, ranks=2, **options)
+
+
+def info_step():
+    command = [sys.executable, "-m", "bucketline", "info"]
+    return Step("info", 60, command, check_report.verbatim, ranks=2, hides_sharing=False)
+
+
+def transport_step(ranks):
+    command = [sys.executable, "tests/gpu/transport_bench.py", "1", "16", "128"]
+    return Step(f"transports-{ranks}", 60, command, check_transports.render, ranks)
 
 
 def sanitizer_step(tool):
@@ -79,17 +99,20 @@ def bench_steps(device, ranks, sizes, shared):
 def all_steps(gpus):
     capabilities = {"{}{}".format(*torch.cuda.get_device_capability(i)) for i in range(gpus)}
     sizes = ["-b", "4K", "-e", "1G" if gpus > 1 else "16M", "-f", "8" if gpus > 1 else "64"]
-    suites = ("frameworks", "collectives", "training", "failures")
+    # On one GPU this is `make demo`.
+    peers = ["--gpu-transport", "peer"] if gpus > 1 else []
     return [
         *build_steps(sorted(capabilities)),
         Step("kernel-rates", 30, [PROGRAMS / "kernel_bench_on_gpu"], check_report.kernels),
-        *(pytest_step(name, shares_the_gpu=True) for name in suites),
-        example_step(),
-        Step("info", 30, [sys.executable, "-m", "bucketline", "info"], shares_the_gpu=True),
+        info_step(),
+        *shared_pytest_steps(),
+        example_step("example", shares_the_gpu=True),
         Step("kernel-tests", 60, [PROGRAMS / "kernel_test_on_gpu"], shares_the_gpu=True),
         *map(sanitizer_step, ("memcheck", "initcheck", "synccheck")),
         *bench_steps("cuda", max(gpus, 2), sizes, shared=gpus == 1),
-        pytest_step("memory"),
+        *map(transport_step, sorted({2, 4, max(gpus, 2)})),
+        *map(pytest_step, ALONE),
+        example_step("example-peer", *peers, hides_sharing=False),
     ]
 
 

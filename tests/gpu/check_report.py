@@ -17,12 +17,12 @@ class Outcome(NamedTuple):
     section: str
 
 
-def _table(header, rows):
+def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def _verdict(is_met):
+def verdict(is_met):
     return "met" if is_met else "MISSED"
 
 
@@ -38,23 +38,27 @@ def excerpt(log, is_failure):
     return "\n".join(["```", *shown, "```"])
 
 
+def verbatim(output):
+    return f"```\n{output}```"
+
+
 def example(output):
     """Raises unless the example has ended with stock DDP's loss."""
     rows = re.findall(r"(?m)^(?:stock DDP|Bucketline) +[\d.]+ ms +(\S+)$", output)
     stock, ours = map(float, rows)
     if not abs(ours - stock) < _LOSS_TOLERANCE:
         raise ValueError(f"the loss is {ours}, and stock DDP's is {stock}")
-    return f"```\n{output[output.index('Training on') :]}```"
+    return verbatim(output[output.index("Training on") :])
 
 
 def kernels(output):
     rates = json.loads(output)
     copy = rates.pop("cudaMemcpy")
     rows = [["cudaMemcpy", f"{copy / 1e9:.0f}", "", ""]] + [
-        [name, f"{rate / 1e9:.0f}", f"{rate / copy:.0%}", _verdict(rate >= KERNEL_TARGET * copy)]
+        [name, f"{rate / 1e9:.0f}", f"{rate / copy:.0%}", verdict(rate >= KERNEL_TARGET * copy)]
         for name, rate in rates.items()
     ]
-    return _table(["kernel", "GB/s read and written", "of the copy", "target"], rows)
+    return table(["kernel", "GB/s read and written", "of the copy", "target"], rows)
 
 
 def _results(output):
@@ -74,8 +78,8 @@ def collectives(output):
         for cells, row in zip(rows, results, strict=True):
             theirs = row["torch"]["time_us"]
             ratio = row["time_us"] / theirs
-            cells += [f"{theirs:.1f}", f"{ratio:.2f}", _verdict(ratio <= AUTO_TARGET)]
-    return _table(header, rows)
+            cells += [f"{theirs:.1f}", f"{ratio:.2f}", verdict(ratio <= AUTO_TARGET)]
+    return table(header, rows)
 
 
 def shared_collectives(output):
@@ -89,6 +93,6 @@ def document(heading, outcomes):
     rows = [[each.name, each.problem or "passed", f"{each.seconds:.0f}"] for each in outcomes]
     sections = [f"## {each.name}\n\n{each.section}" for each in outcomes if each.section]
     # The summary comes last, where a terminal leaves it in view.
-    summary = ["## Summary", heading, _table(["step", "outcome", "seconds"], rows)]
+    summary = ["## Summary", heading, table(["step", "outcome", "seconds"], rows)]
     parts = ["# GPU check", *sections, *summary]
     return "\n\n".join(parts) + "\n"

@@ -34,6 +34,7 @@ class Step:
     # Turns the standard output into the report's section. Without it, the end of the log is shown.
     render: Callable[[str], str] | None = None
     ranks: int = 0  # copies to start as one job
+    hides_sharing: bool = True  # from NCCL, if its ranks have to share a GPU
     is_needed: bool = False  # by all later steps
     shares_the_gpu: bool = False  # may run beside its neighbours that do too
 
@@ -84,7 +85,7 @@ def _execute(step, seconds, output, log):
     """Returns what went wrong, or None."""
     deadline, processes = time.monotonic() + seconds, []
     try:
-        for extra in _rank_environments(step.ranks) if step.ranks else [{}]:
+        for extra in _rank_environments(step) if step.ranks else [{}]:
             processes.append(
                 subprocess.Popen(
                     step.command,
@@ -127,7 +128,8 @@ def _dump_stacks(leaders, log):
                     time.sleep(0.02)
 
 
-def _rank_environments(ranks):
+def _rank_environments(step):
+    ranks = step.ranks
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -139,7 +141,7 @@ def _rank_environments(ranks):
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
     }
-    shares = ranks > torch.cuda.device_count()
+    shares = step.hides_sharing and ranks > torch.cuda.device_count()
     return [
         job
         | {"RANK": str(rank), "LOCAL_RANK": str(rank)}

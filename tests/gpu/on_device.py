@@ -1,13 +1,17 @@
 """Runs one test body on CPU tensors everywhere, and on CUDA tensors where there is a GPU."""
 
+import functools
+import itertools
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from bucketline._comm.gpu import Gpu
 from ranks import run_ranks
 
 _GPUS = torch.cuda.device_count()
@@ -54,6 +58,27 @@ def _main(kind, bodies):
         torch.cuda.set_device(device)
     for body in bodies:
         body(device)
+
+
+def by_peers(*bodies, slots=("device slots", "host slots")):
+    """Each body once for each kind of slot, with the peer transport under all its communicators."""
+    return [functools.partial(_by_peers, path, body) for path in slots for body in bodies]
+
+
+def _by_peers(path, body, device):
+    opened, open_gpu = [], Gpu.open
+
+    def open_with_peers(gpu, *arguments):
+        gpu.transport = "peer"
+        opened.append(gpu)
+        return open_gpu(gpu, *arguments)
+
+    with mock.patch.multiple(Gpu, open=open_with_peers, tries_device_slots=path == "device slots"):
+        body(device)
+    pairs = itertools.permutations(range(min(_GPUS, dist.get_world_size())), 2)
+    if not all(itertools.starmap(torch.cuda.can_device_access_peer, pairs)):
+        path = "host slots"
+    assert {gpu.path for gpu in opened} == {path}, [gpu.setbacks for gpu in opened]
 
 
 def delay(device, cycles=20_000_000):

@@ -8,6 +8,7 @@ import torch
 from on_device import delay, each_device, each_device_and_size, gpu_only, run_on
 
 from bucketline import Communicator, MismatchError
+from bucketline._options import HALVING_ALGORITHMS
 from comm.reference import (
     ALGORITHMS,
     COMPLEX,
@@ -101,6 +102,19 @@ def _bits_of_the_host(comm, device):
         assert (on_device.cpu() - mean).abs().max() < bound, options
 
 
+def _halves(comm, device):
+    total = reduced(comm.world_size, 300_001)
+    for algorithm in sorted({"auto", *HALVING_ALGORITHMS}.intersection(_algorithms(device))):
+        tensor = whole_numbers(comm.rank, 300_001).to(device)
+        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="first")
+        own = torch.zeros(300_001, dtype=torch.bool, device=device)
+        for start, end in comm._context.own_elements(tensor, algorithm, None):
+            own[start:end] = True
+        tensor.masked_fill_(~own, -1)
+        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="second")
+        assert torch.equal(tensor.cpu(), total), algorithm
+
+
 def _lanes_on_a_side_stream(comm, device):
     backend = torch.get_device_module(device)
     own = whole_numbers(comm.rank, 400_000).to(device)
@@ -127,7 +141,7 @@ def _lanes_on_a_side_stream(comm, device):
 
 def _results(device):
     with Communicator(timeout=60) as comm:
-        for check in (_every_collective, _every_dtype, _averages, _bits_of_the_host):
+        for check in (_every_collective, _every_dtype, _averages, _bits_of_the_host, _halves):
             check(comm, device)
         _lanes_on_a_side_stream(comm, device)
 

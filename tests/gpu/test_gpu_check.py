@@ -1,14 +1,23 @@
 """The machinery of `make gpu-check`, on the CPU and the stand-in, so that it works when needed."""
 
+import contextlib
+import io
+import json
 import re
 import sys
 
 import check_report
+import check_transports
 import pytest
-from check import bench_steps, chosen, example_step
+import torch
+import torch.distributed as dist
+import transport_bench
+from check import bench_steps, chosen, example_step, shared_pytest_steps
 from check_runner import Step, run_steps
 
 from cuda_build import PROGRAMS, needs_nvcc
+from python_on_stand_in import share_a_gpu
+from ranks import run_ranks
 
 
 def _run(steps, folder, seconds=120):
@@ -86,8 +95,50 @@ def test_chosen_steps_come_with_the_build():
         chosen(steps, ["b", "c"])
 
 
+def test_the_device_tests_are_found():
+    names = {step.name for step in shared_pytest_steps()}
+    assert {"collectives", "training"} < names and names.isdisjoint({"memory", "peers"})
+
+
+@pytest.mark.parametrize(
+    ("shared", "verdicts"),
+    [
+        (True, ["4.00 | 3.0 | met", "0.75 | 0.8 | MISSED", "4.00 | 3.0 | met", "1.50 | 0.8 | met"]),
+        (False, ["1.00 | 0.9 | met", "0.25 | 0.8 | MISSED", "0.38 | 0.8 | MISSED"]),
+    ],
+)
+def test_the_transports_are_held_to_their_targets(shared, verdicts):
+    size = 16 << 20
+    lines = [{"ranks": 4, "shared": shared, "pinned_rate": 2 * size, "peer_rate": size}] + [
+        {"way": way, "collective": collective, "size": each, "seconds": seconds}
+        for way, seconds in {"device slots": 1, "host slots": 2, "Gloo": 4}.items()
+        for collective in ("broadcast", "all_reduce")
+        for each in (size // 2, size)
+    ]
+    section = check_transports.render("\n".join(["NCCL version", *map(json.dumps, lines)]))
+    assert re.findall(r"\| ([\d.]+ \| [\d.]+ \| (?:met|MISSED))", section) == verdicts
+    assert ("share one GPU" in section) == shared
+
+
+def _measure_transports():
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        transport_bench.run(torch.device("cpu"), [1 << 12, 1 << 14])
+    if dist.get_rank() == 0:
+        section = check_transports.render(printed.getvalue())
+        assert "No device slots. Device slots failed" in section
+        assert "| GB/s of the tensor | host slots | Gloo |" in section
+        assert section.count("% |") == 2
+
+
+@needs_nvcc
+def test_transport_benchmark():
+    run_ranks(2, share_a_gpu, _measure_transports)
+
+
 def test_the_example_must_reach_stock_ddps_loss(tmp_path):
-    passed, report = _run([example_step("--steps", "3", "--width", "8", "--layers", "1")], tmp_path)
+    small = ["--steps", "3", "--width", "8", "--layers", "1", "--gpu-transport", "peer"]
+    small += ["--overlap-forward"]
+    passed, report = _run([example_step("example", *small, hides_sharing=False)], tmp_path)
     assert passed, report
     with pytest.raises(ValueError, match="the loss is nan"):
         check_report.example(re.sub(r"(?m)^(Bucketline +\S+ ms +)\S+$", r"\1nan", report))

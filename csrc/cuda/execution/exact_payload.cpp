@@ -46,6 +46,9 @@ void launch_exact(const Payload& payload, const Action& action, size_t tile, con
       operands.has_local() ? payload.address(action.local, chunk, tile) : nullptr;
   std::byte* result = payload.address(action.result, chunk, tile);
   const size_t bytes = payload.bytes(action.step, tile);
+  if (operands.count == 1 && action.inbox.in_arena) {
+    return copy_async(result, operands.received, bytes, stream);
+  }
   if (operands.count == 1) {
     const kernels::Piece piece{local != nullptr ? local : operands.received, result, bytes};
     kernels::copy({&piece, 1}, {}, stream);

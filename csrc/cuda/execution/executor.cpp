@@ -14,6 +14,8 @@ namespace {
 
 // Keeps slots as aligned as cudaMalloc's own memory.
 constexpr size_t kSlotAlignment = 512;
+// In each window, a link of a chain idles while one tile is copied on or out of its slot.
+constexpr size_t kTilesOfAChain = 16;
 
 nccl::Type nccl_type(DType scalar) {
   using enum nccl::Type;
@@ -55,7 +57,8 @@ Executor::Executor(const Settings& settings, Connection& connection, cudaStream_
       memory_(allocate(settings.lane_bytes())),
       pipeline_(connection, stream, kernel_stream) {}
 
-void Executor::enqueue(const Call& call, const WaitCheck& check) {
+void Executor::enqueue(const Call& call, peer::Transport* peers, const WaitCheck& check) {
+  pipeline_.use_peers(peers);
   const bool is_alone = settings_.topology.size() == 1;
   if (call.bytes() == 0 || (is_alone && !is_sharded(call.request.collective))) return;
   if (shrinks(call.request.compression, call.dtype)) {
@@ -69,11 +72,12 @@ void Executor::enqueue(const Call& call, const WaitCheck& check) {
 
 bool Executor::leaves_to_nccl(const Call& call) const {
   const Request& request = call.request;
+  if (request.algorithm == Algorithm::kNccl) return true;
   // NCCL's min and max pass over a NaN, where the host's and torch.minimum return it.
   const bool may_lose_nan = reduces(request.collective) && is_real_float(call.dtype) &&
                             (request.op == ReduceOp::kMin || request.op == ReduceOp::kMax);
-  return request.algorithm == Algorithm::kNccl ||
-         (request.algorithm == Algorithm::kAuto && !may_lose_nan && request.half == Half::kBoth);
+  return request.algorithm == Algorithm::kAuto && !may_lose_nan && request.half == Half::kBoth &&
+         pipeline_.peers() == nullptr;
 }
 
 void Executor::run_native(const Call& call, const WaitCheck& check) {
@@ -149,7 +153,8 @@ const Program& Executor::program_for(const Form& form, const Request& request, b
   const std::tuple key(&form, request.collective, request.root, request.half, encoded);
   auto found = programs_.find(key);
   if (found == programs_.end()) {
-    Program program = lower(form, request, settings_.topology, encoded);
+    Program program = lower(form, request, settings_.topology,
+                            {.encoded = encoded, .by_peers = pipeline_.peers() != nullptr});
     found = programs_.emplace(key, std::move(program)).first;
   }
   return found->second;
@@ -158,16 +163,20 @@ const Program& Executor::program_for(const Form& form, const Request& request, b
 Slots Executor::cut_slots(const Program& program, size_t share_bytes, size_t block_bytes,
                           size_t unit_bytes) const {
   const size_t least = round_up(unit_bytes, kSlotAlignment);
-  const size_t room = settings_.scratch_bytes / std::max<size_t>(program.slots, 1);
+  size_t room = settings_.scratch_bytes / std::max<size_t>(program.slots, 1);
+  if (program.arena_slots > 0) room = std::min(room, settings_.arena_bytes / program.arena_slots);
   if (room < least) {
     throw Error(text("the algorithm needs more than ", settings_.scratch_bytes,
                      " bytes of scratch on ", settings_.topology.size(), " ranks; use 'nccl'"));
   }
   // Kernels and messages overlap only between tiles, so a share that is worth it gets two or more.
-  const size_t overlapping =
-      std::max(divide_up(share_bytes, kTicksPerRound), settings_.link.smallest_block);
+  peer::Transport* peers = pipeline_.peers();
+  const size_t tiles = peers != nullptr && program.chunks == 1 ? kTilesOfAChain : kTicksPerRound;
+  const size_t overlapping = std::max(divide_up(share_bytes, tiles), settings_.link.smallest_block);
   const size_t wanted = round_up(std::min(block_bytes, overlapping), least);
-  return {memory_.get(), std::min(wanted, room / least * least)};
+  return {.scratch = memory_.get(),
+          .arena = peers != nullptr ? peers->arena().slots(settings_.topology.rank) : nullptr,
+          .bytes_each = std::min(wanted, room / least * least)};
 }
 
 }  // namespace bucketline::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <tuple>
 
 #include "call/call.h"
@@ -18,7 +19,11 @@ class Executor {
   Executor(const Settings& settings, Connection& connection, cudaStream_t stream,
            cudaStream_t kernel_stream);
 
-  void enqueue(const Call& call, const WaitCheck& check);
+  // `peers` may be null, and must be the same for all calls.
+  void enqueue(const Call& call, peer::Transport* peers, const WaitCheck& check);
+
+  // It holds nothing between calls.
+  std::span<std::byte> memory() const { return {memory_.get(), settings_.lane_bytes()}; }
 
  private:
   bool leaves_to_nccl(const Call& call) const;

@@ -30,11 +30,7 @@ void Pipeline::run(const Program& program, Payload& payload, const Slots& slots,
   kernels_lag_ = true;
   for (size_t tick = 0; tick < ticks; ++tick) {
     collect_messages(program, payload, slots, tick);
-    if (!group_.empty()) {
-      await_kernels(tick);
-      connection_.enqueue(group_, stream_, check);
-      kernels_lag_ = true;
-    }
+    enqueue_messages(tick, check);
     launch_kernels(program, payload, tick);
   }
   await_kernels(SIZE_MAX);
@@ -42,24 +38,38 @@ void Pipeline::run(const Program& program, Payload& payload, const Slots& slots,
 
 void Pipeline::collect_messages(const Program& program, const Payload& payload, const Slots& slots,
                                 size_t tick) {
-  group_.clear();
+  by_nccl_.clear();
+  by_peers_.clear();
+  const auto add = [&](const Message& message) {
+    (peers_ != nullptr && peers_->reaches(message.peer) ? by_peers_ : by_nccl_).push_back(message);
+  };
   const auto send = [&](const Action& action, size_t tile) {
     const int chunk = action.step.chunk;
-    for (const int peer : action.step.destinations) {
-      group_.push_back({true, peer, payload.address(action.outbox, chunk, tile),
-                        payload.bytes(action.step, tile)});
+    for (size_t i = 0; i < action.landings.size(); ++i) {
+      const Region& landing = action.landings[i];
+      add({true, action.step.destinations[i], payload.address(action.outbox, chunk, tile),
+           payload.bytes(action.step, tile), landing.in_arena ? slots.offset(landing, tile) : 0});
     }
   };
   const auto receive = [&](const Action& action, size_t tile) {
     const int chunk = action.step.chunk;
     for (size_t i = 0; i < action.sources.size(); ++i) {
       std::byte* first = payload.address(action.inbox, chunk, tile);
-      group_.push_back({false, action.sources[i], first + i * action.inbox.slots * slots.bytes_each,
-                        payload.bytes(action.step, tile)});
+      add({false, action.sources[i], first + i * action.inbox.slots * slots.bytes_each,
+           payload.bytes(action.step, tile)});
     }
   };
   if (tick >= kTicksPerRound) for_each_due(program, payload, tick - kTicksPerRound, send);
   for_each_due(program, payload, tick, receive);
+}
+
+void Pipeline::enqueue_messages(size_t tick, const WaitCheck& check) {
+  if (by_nccl_.empty() && by_peers_.empty()) return;
+  await_kernels(tick);
+  if (!by_peers_.empty()) peers_->enqueue(by_peers_, stream_);
+  if (!by_nccl_.empty()) connection_.enqueue(by_nccl_, stream_, check);
+  if (!by_peers_.empty()) peers_->await_arrivals(kernel_stream_);
+  kernels_lag_ |= !by_nccl_.empty() || std::ranges::any_of(by_peers_, &Message::is_send);
 }
 
 void Pipeline::launch_kernels(const Program& program, Payload& payload, size_t tick) {

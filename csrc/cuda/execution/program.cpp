@@ -1,6 +1,7 @@
 #include "cuda/execution/program.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <utility>
 
@@ -16,13 +17,14 @@ bool uses_partial(const Step& step) {
 
 class Lowering {
  public:
-  Lowering(const Schedule& schedule, int world_size, bool encoded) : encoded_(encoded) {
+  Lowering(const Schedule& schedule, const Topology& topology, Carriage carriage)
+      : topology_(topology), carriage_(carriage) {
     program_.chunks = schedule.chunks;
     reserve_partials(schedule.steps);
     for (const Step& step : schedule.steps) {
       Action action;
       action.step = step;
-      action.divisor = divisor_of(step, world_size);
+      action.divisor = divisor_of(step, topology.size());
       read_operands(action);
       lay_out(action);
       program_.actions.push_back(std::move(action));
@@ -32,9 +34,10 @@ class Lowering {
   Program take() { return std::move(program_); }
 
  private:
-  Region reserve(size_t slots, size_t times = 1) {
-    const Region region{Buffer::kPartial, program_.slots, slots};
-    program_.slots += slots * times;
+  Region reserve(size_t slots, size_t times = 1, bool in_arena = false) {
+    size_t& taken = in_arena ? program_.arena_slots : program_.slots;
+    const Region region{Buffer::kPartial, taken, slots, in_arena};
+    taken += slots * times;
     return region;
   }
 
@@ -68,17 +71,23 @@ class Lowering {
 
   void lay_out(Action& action) {
     const Step& step = action.step;
-    const bool encoded = encoded_ && step.stage == Stage::kBetweenHosts;
+    const bool encoded = carriage_.encoded && step.stage == Stage::kBetweenHosts;
+    // A kernel wants its operands evenly spaced, so any that come by NCCL land in the arena too.
+    const bool in_arena =
+        carriage_.by_peers && std::ranges::any_of(action.sources, [&](int source) {
+          return topology_.hosts[source] == topology_.hosts[topology_.rank];
+        });
     const bool only_moves = step.operands.size() == 1 && !encoded;
     if (only_moves && action.local.is_used()) {
       action.outbox = action.local;
       action.result = region_of(step.store, step.chunk);
       action.has_kernel = action.result.is_used();
-    } else if (only_moves && step.store == Buffer::kOutput) {
+    } else if (only_moves && step.store == Buffer::kOutput && !in_arena) {
       action.inbox = action.outbox = Region{Buffer::kOutput};
     } else {
       action.has_kernel = true;
-      if (!action.sources.empty()) action.inbox = reserve(kTicksPerRound, action.sources.size());
+      if (!action.sources.empty())
+        action.inbox = reserve(kTicksPerRound, action.sources.size(), in_arena);
       if (!encoded && step.store != Buffer::kNone) {
         action.result = region_of(step.store, step.chunk);
       } else if (!step.destinations.empty() || (encoded && action.local.is_used())) {
@@ -88,24 +97,50 @@ class Lowering {
     }
   }
 
-  bool encoded_;
+  const Topology& topology_;
+  Carriage carriage_;
   Program program_;
   std::map<int, Region> partials_;
 };
 
+// Where a program takes the messages of `sender`, in their order.
+std::deque<Region> inboxes_for(int sender, const Program& program) {
+  std::deque<Region> inboxes;
+  for (const Action& action : program.actions) {
+    Region inbox = action.inbox;
+    for (const int source : action.sources) {
+      if (source == sender) inboxes.push_back(inbox);
+      inbox.first_slot += inbox.slots;
+    }
+  }
+  return inboxes;
+}
+
 }  // namespace
 
-Program lower(const Form& form, const Request& request, const Topology& topology, bool encoded) {
+Program lower(const Form& form, const Request& request, const Topology& topology,
+              Carriage carriage) {
   Program own;
   size_t most_slots = 0;
+  size_t most_arena_slots = 0;
+  std::vector<std::deque<Region>> inboxes;
   for (Topology each{0, topology.hosts}; each.rank < each.size(); ++each.rank) {
     const Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
                                       request.half, each.size());
-    Program program = Lowering(schedule, each.size(), encoded).take();
+    Program program = Lowering(schedule, each, carriage).take();
     most_slots = std::max(most_slots, program.slots);
+    most_arena_slots = std::max(most_arena_slots, program.arena_slots);
+    inboxes.push_back(inboxes_for(topology.rank, program));
     if (each.rank == topology.rank) own = std::move(program);
   }
+  for (Action& action : own.actions) {
+    for (const int destination : action.step.destinations) {
+      action.landings.push_back(inboxes[destination].at(0));
+      inboxes[destination].pop_front();
+    }
+  }
   own.slots = most_slots;
+  own.arena_slots = most_arena_slots;
   return own;
 }
 

@@ -19,6 +19,7 @@ struct Region {
   Buffer buffer = Buffer::kNone;  // kPartial stands for any scratch
   size_t first_slot = 0;
   size_t slots = 0;
+  bool in_arena = false;  // among the slots that the peer transport fills
 
   bool is_used() const { return buffer != Buffer::kNone; }
 };
@@ -28,10 +29,11 @@ struct Action {
   Step step;
   std::vector<int> sources;
   bool has_kernel = false;
-  Region inbox;   // for the first source; those of the others follow it
-  Region local;   // the operand that is not received
-  Region result;  // what the kernel writes
-  Region outbox;  // what is sent
+  Region inbox;                  // for the first source; those of the others follow it
+  Region local;                  // the operand that is not received
+  Region result;                 // what the kernel writes
+  Region outbox;                 // what is sent
+  std::vector<Region> landings;  // each destination's inbox for it
   int local_at = -1;
   std::vector<float> scales;  // for avg
   double divisor = 1;
@@ -43,10 +45,19 @@ struct Program {
   std::vector<Action> actions;  // in the order of their rounds
   // The most that any rank needs. The tile's size follows from it, and must be the same on all.
   size_t slots = 0;
+  size_t arena_slots = 0;
 };
 
-// If `encoded`, chunks travel in another format than the tensors', so every message passes through
-// a slot and a kernel, except in the stages within a host.
-Program lower(const Form& form, const Request& request, const Topology& topology, bool encoded);
+// How a program's messages travel.
+struct Carriage {
+  // In another format than the tensors', so every message passes through a slot and a kernel,
+  // except in the stages within a host.
+  bool encoded = false;
+  // Within a host by the peer transport, which can only deliver into the receiver's arena.
+  bool by_peers = false;
+};
+
+Program lower(const Form& form, const Request& request, const Topology& topology,
+              Carriage carriage);
 
 }  // namespace bucketline::cuda

@@ -1,8 +1,6 @@
 #include "cuda/nccl/connection.h"
 
-#include <charconv>
 #include <chrono>
-#include <iomanip>
 #include <thread>
 #include <utility>
 
@@ -21,25 +19,6 @@ bool is_accepted(Result result) {
   return result == Result::kSuccess || result == Result::kInProgress;
 }
 
-std::string to_hex(const nccl::UniqueId& id) {
-  std::string digits;
-  for (const char byte : id.bytes) {
-    digits += text(std::hex, std::setw(2), std::setfill('0'), byte & 0xff);
-  }
-  return digits;
-}
-
-nccl::UniqueId from_hex(std::string_view digits) {
-  nccl::UniqueId id{};
-  if (digits.size() != 2 * id.bytes.size()) throw Error("rank 0 sent no NCCL id");
-  for (size_t i = 0; i < id.bytes.size(); ++i) {
-    uint8_t byte = 0;
-    std::from_chars(&digits[2 * i], &digits[2 * i] + 2, byte, 16);
-    id.bytes[i] = static_cast<char>(byte);
-  }
-  return id;
-}
-
 }  // namespace
 
 void Connection::connect(int rank, int most_blocks, const Exchange& exchange,
@@ -47,7 +26,7 @@ void Connection::connect(int rank, int most_blocks, const Exchange& exchange,
   nccl::UniqueId id{};
   if (rank == 0) require_accepted(api_.get_unique_id(&id), "start a communicator");
   const std::vector<std::string> offers = exchange(rank == 0 ? to_hex(id) : "");
-  id = from_hex(offers.at(0));
+  id = from_hex<nccl::UniqueId>(offers.at(0));
 
   nccl::Config config{.blocking = 0, .most_blocks = most_blocks};
   run("connect the ranks", check, [&] {
@@ -60,7 +39,7 @@ void Connection::enqueue(std::span<const Message> group, cudaStream_t stream,
   run("send and receive", check, [&] {
     Result result = api_.group_start();
     if (!is_accepted(result)) return result;
-    for (const auto& [is_send, peer, data, bytes] : group) {
+    for (const auto& [is_send, peer, data, bytes, landing] : group) {
       result = is_send ? api_.send(data, bytes, nccl::Type::kUInt8, peer, comm_, stream)
                        : api_.recv(data, bytes, nccl::Type::kUInt8, peer, comm_, stream);
       if (!is_accepted(result)) break;

@@ -1,26 +1,15 @@
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <span>
-#include <string>
-#include <vector>
 
 #include "base/clock.h"
 #include "call/request.h"
+#include "cuda/exchange.h"
+#include "cuda/message.h"
 #include "cuda/nccl/api.h"
 
 namespace bucketline::cuda {
-
-// A blocking all-gather of one short string for each rank.
-using Exchange = std::function<std::vector<std::string>(const std::string&)>;
-
-struct Message {
-  bool is_send;
-  int peer;
-  std::byte* data;
-  size_t bytes;
-};
 
 // The arguments of one of NCCL's own collectives.
 struct NativeCall {

@@ -206,7 +206,8 @@ def _run_rank(sweep: "Sweep", as_json: bool, group: "ProcessGroup") -> int:
             progress.clear()
         if group.rank() == 0 and not as_json:
             if not rows:
-                print(_heading(setting, sweep.compare))
+                ways = {name: row[name] for name in ("gpu_path", "torch_backend") if name in row}
+                print(_heading(setting | ways, sweep.compare))
             print(_line(row), flush=True)
         rows.append(row)
     if group.rank() == 0 and as_json:

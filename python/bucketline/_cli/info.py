@@ -1,4 +1,4 @@
-"""Show what was built. Under torchrun, also check the cluster's links.
+"""Show what was built. Under torchrun, also check the cluster's links and the GPUs' paths.
 
 examples:
   bucketline info --json
@@ -18,6 +18,8 @@ from bucketline._cli import progress
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_TABLES = ("ranks", "links", "gpu_paths")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,13 +53,13 @@ def _describe_build() -> dict[str, Any]:
 
 
 def _check_cluster(as_json: bool, group: "ProcessGroup") -> int:
-    from bucketline._microbenchmark.links import survey
+    from bucketline._microbenchmark import gpu_paths, links
 
     def announce(number: int, total: int) -> None:
         if group.rank() == 0:
             progress.show(f"measuring link {number} of {total}")
 
-    cluster = survey(group, announce)
+    cluster = links.survey(group, announce) | gpu_paths.survey(group)
     if group.rank() == 0:
         progress.clear()
         _show(_describe_build() | cluster, as_json)
@@ -69,9 +71,9 @@ def _show(facts: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
-        if name not in ("ranks", "links"):
+        if name not in _TABLES:
             print(f"{name.replace('_', ' '):<20}{_cell(value)}")
-    for rows in (facts.get("ranks"), facts.get("links")):
+    for rows in map(facts.get, _TABLES):
         if rows:
             cells = [list(rows[0]), *([*map(_cell, row.values())] for row in rows)]
             print("", *_text.table(cells), sep="\n")

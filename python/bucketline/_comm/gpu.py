@@ -1,11 +1,14 @@
 """Checks what the GPU's path needs, and opens it. Jobs on CPUs never import `_cuda`."""
 
 import importlib.util
+import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch  # Before NCCL is looked for, so that torch's own copy is the one found.
 
@@ -20,15 +23,11 @@ _ROOM_FOR_A_LANE = 2 << 30
 
 def describe() -> dict[str, object]:
     """What `bucketline info` says of the GPU path."""
-    if not _is_built():
+    if not is_built():
         unknown = ("cuda_version", "driver_cuda_version", "driver_problem", "nccl_version")
         return {"cuda_built": False, "cuda_architectures": [], **dict.fromkeys(unknown)}
     from bucketline import _cuda
 
-    try:
-        nccl = _dotted(_cuda.nccl_version(_packaged_nccl()))
-    except Error:
-        nccl = None
     names = _cuda.ARCHITECTURES.split()
     return {
         "cuda_built": True,
@@ -36,11 +35,11 @@ def describe() -> dict[str, object]:
         "cuda_version": _dotted(_cuda.CUDA_VERSION),
         "driver_cuda_version": _dotted(_cuda.driver_version()),
         "driver_problem": _driver_problem(_cuda.driver_version(), _cuda.CUDA_VERSION),
-        "nccl_version": nccl,
+        "nccl_version": _dotted(_nccl_version()),
     }
 
 
-def _is_built() -> bool:
+def is_built() -> bool:
     return importlib.util.find_spec("bucketline._cuda") is not None
 
 
@@ -64,6 +63,16 @@ def _packaged_nccl() -> str:
     return next((str(path) for path in paths if path.is_file()), "")
 
 
+def _nccl_version() -> tuple[int, ...]:
+    """Empty if there is none that Bucketline can use."""
+    from bucketline import _cuda
+
+    try:
+        return _cuda.nccl_version(_packaged_nccl())
+    except Error:
+        return ()
+
+
 @dataclass
 class Gpu:
     """A communicator's GPU, from its first CUDA tensor on."""
@@ -75,11 +84,18 @@ class Gpu:
     timeout: float
     exchange: Callable[[str], list[str]]
     is_open: bool = False
-    orders_launches: bool = False  # whether several NCCL communicators are safe together
+    orders_launches: bool = False  # whether several lanes are safe together
+    # All ranks agree on these three once a lane has connected, which a lone rank's never does.
+    path: str = "nccl"  # between the GPUs of a host; or "device slots" or "host slots"
+    nccl_serves: bool = True
+    setbacks: str = ""  # why better paths were last given up
+
+    # `make gpu-check` turns it off, to run host slots on GPUs that could do without.
+    tries_device_slots: ClassVar[bool] = True
 
     def open(self, device: int, supervisor: object) -> object:
-        """Returns the path, for the dispatcher."""
-        if not _is_built():
+        """Returns what the dispatcher hands its CUDA calls to."""
+        if not is_built():
             raise Error(
                 "this Bucketline was built without CUDA. Put nvcc 12 or later on PATH, and in the "
                 "source folder run: pip install --force-reinstall --no-deps . "
@@ -89,8 +105,8 @@ class Gpu:
 
         if problem := _driver_problem(_cuda.driver_version(), _cuda.CUDA_VERSION):
             raise Error(problem)
-        nccl = _cuda.nccl_version(_packaged_nccl())
-        if nccl < _OLDEST_TRUSTED_NCCL:
+        nccl = _nccl_version()
+        if nccl and nccl < _OLDEST_TRUSTED_NCCL:
             warnings.warn(
                 f"NCCL {_dotted(nccl)} can hang when a job fails; Bucketline is made for "
                 f"{_dotted(_OLDEST_TRUSTED_NCCL)} or later, which torch's own builds bring",
@@ -108,6 +124,17 @@ class Gpu:
             lanes=self.lanes,
             timeout=self.timeout,
             device=device,
+            transport=self.transport,
+            tries_device_slots=self.tries_device_slots,
             nccl_path=_packaged_nccl(),
+            nccl_host=os.environ.get("NCCL_HOSTID", ""),
             exchange=self.exchange,
+            listener=self._note_path,
         )
+
+    def _note_path(self, path: str, nccl_serves: bool, setbacks: str) -> None:
+        self.path, self.nccl_serves = path, nccl_serves
+        self.orders_launches |= not nccl_serves
+        if setbacks:
+            self.setbacks = setbacks
+            logging.getLogger("bucketline").warning("the GPUs fall back to %s. %s", path, setbacks)

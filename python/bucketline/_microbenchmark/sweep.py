@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline._comm.communicator import Communicator
+from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.case import SHARDED, Buffers, Case
 from bucketline._microbenchmark.contenders import Call, bucketline_call, torch_call
 from bucketline._microbenchmark.timing import seconds_per_call
@@ -40,34 +40,25 @@ def measure(
     sweep: Sweep, group: dist.ProcessGroup, announce: Callable[[Case, int, int], None]
 ) -> Iterator[dict[str, Any]]:
     """Yields each case's row, the same on all ranks, after `announce(case, number, total)`."""
-    device = _choose_device(sweep.device)
-    if sweep.compare:
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore("torch", group.get_group_store()),
-            rank=group.rank(),
-            world_size=group.size(),
-        )
+    device = gpu_paths.own_gpu() if sweep.device == "cuda" else torch.device("cpu")
     with Communicator(
         group, lanes=sweep.lanes, transport=sweep.transport, gpu_transport=sweep.gpu_transport
     ) as comm:
+        backend, ways = "gloo", {}
+        if sweep.device == "cuda":
+            gpu = gpu_paths.connect(comm, device)
+            backend, ways = "nccl" if gpu.nccl_serves else "gloo", {"gpu_path": gpu.path}
+            ways |= {"torch_backend": backend} if sweep.compare else {}
+        if sweep.compare:
+            store = dist.PrefixStore("torch", group.get_group_store())
+            dist.init_process_group(backend, store=store, rank=comm.rank, world_size=group.size())
         cases = list(_cases(sweep, comm))
         for number, case in enumerate(cases, 1):
             announce(case, number, len(cases))
-            yield _measure_case(sweep, comm, case, device)
+            yield _measure_case(sweep, comm, case, device) | ways
         comm.barrier()
     if sweep.compare:
         dist.destroy_process_group()
-
-
-def _choose_device(kind: str) -> torch.device:
-    if kind == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU and a CUDA build of torch")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
 
 
 def _cases(sweep: Sweep, comm: Communicator) -> Iterator[Case]:

@@ -77,10 +77,12 @@ std::vector<cudaStream_t> Machine::candidates() {
   std::ranges::sort(streams, {}, [](cudaStream_t stream) {
     return std::pair(stream->device, stream->queue.front().issued);
   });
-  if (policy.serial) {
-    const auto later = std::ranges::unique(streams, {}, &CUstream_st::device);
-    streams.erase(later.begin(), later.end());
-  }
+  std::set<std::pair<int, size_t>> busy_queues;
+  std::erase_if(streams, [&](cudaStream_t stream) {
+    if (policy.hardware_queues == SIZE_MAX) return false;
+    return !busy_queues.emplace(stream->device, (stream->ordinal + 1) % policy.hardware_queues)
+                .second;
+  });
   std::ranges::shuffle(streams, random);
   const auto starved = std::ranges::find_if(streams, [&](cudaStream_t stream) {
     return policy.starved && stream->device == policy.starved->device &&
@@ -119,6 +121,11 @@ bool Machine::await(Lock& lock, const std::string& what, const std::function<boo
     }
   }
   return true;
+}
+
+bool Machine::await_room(Lock& lock, cudaStream_t stream) {
+  return await(lock, "a full queue",
+               [this, own = resolve(stream)] { return own->queue.size() < policy.queue_depth; });
 }
 
 bool Machine::await_device(Lock& lock, const std::string& what) {

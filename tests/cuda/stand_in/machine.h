@@ -20,6 +20,8 @@
 
 namespace bucketline::stand_in {
 
+inline constexpr cudaError_t kInjected = cudaErrorLaunchFailure;
+
 enum class Progress : uint8_t { kBlocked, kMoved, kDone };
 
 struct Work {
@@ -45,10 +47,19 @@ struct Device {
     return true;
   }
 
+  void flush_remote_writes() {
+    for (const auto& write : std::exchange(delayed_writes, {})) write();
+  }
+
+  Hardware hardware;
   Tally tally;
   size_t free_bytes = SIZE_MAX;  // freeing gives nothing back
   std::optional<size_t> failing_call;
   std::optional<size_t> dropped_wait;
+  std::optional<size_t> dropped_value_operation;
+  std::function<void()> dropped_write;
+  size_t peer_writes = 0;
+  std::vector<std::function<void()>> delayed_writes;
   std::optional<bool> broken_and_reports;
   bool capturing = false;
   int groups_under_way = 0;
@@ -66,6 +77,8 @@ class Machine {
   static int& current_index();
   Device& current() { return device(current_index()); }
 
+  int gpu_of(int index) { return device(index).hardware.same_gpu_as.value_or(index); }
+
   // Counts a call, and tells whether it was picked to fail.
   bool fails();
   // Notes a broken rule, for finish() to throw.
@@ -80,8 +93,10 @@ class Machine {
   void run_until_blocked();
   // These give up, with a fault, if no other thread ends the wait either.
   bool await(Lock& lock, const std::string& what, const std::function<bool()>& is_over);
+  bool await_room(Lock& lock, cudaStream_t stream);
   bool await_device(Lock& lock, const std::string& what);
 
+  std::string describe_pending() const;
   void reset(const Policy& fresh);
   void finish();
 
@@ -94,7 +109,6 @@ class Machine {
  private:
   bool step();
   std::vector<cudaStream_t> candidates();
-  std::string describe_pending() const;
 
   std::mutex mutex_;
   std::map<int, Device> devices_;

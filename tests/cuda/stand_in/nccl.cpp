@@ -4,6 +4,7 @@
 #include <cstring>
 #include <list>
 
+#include "base/error.h"
 #include "cuda/nccl/api.h"
 #include "network.h"
 
@@ -194,6 +195,8 @@ Result comm_destroy(Comm* comm) {
 
 Api load(const std::string& /*packaged_path*/) {
   using enum Collective;
+  if (const auto lock = machine().lock(); machine().nccl_version == 0)
+    throw Error("could not load NCCL: there is none");
   return {
       .get_version =
           [](int* version) {

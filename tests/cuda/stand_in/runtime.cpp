@@ -2,13 +2,12 @@
 // CUDA may wait for the device, these always do.
 #include <cuda_runtime_api.h>
 
-#include <cstring>
-#include <new>
+#include <cstdio>
 
 #include "base/clock.h"
 #include "machine.h"
 
-using bucketline::stand_in::kPoison;
+using bucketline::stand_in::kInjected;
 using bucketline::stand_in::Machine;
 using bucketline::stand_in::machine;
 using bucketline::stand_in::Progress;
@@ -23,14 +22,44 @@ struct CUevent_st {
 
 namespace {
 
-constexpr std::align_val_t kAlignment{256};
 constexpr int kHighestPriority = -5;
-constexpr cudaError_t kInjected = cudaErrorLaunchFailure;
 
 }  // namespace
 
 const char* cudaGetErrorString(cudaError_t error) {
-  return error == kInjected ? "injected CUDA error" : "the stand-in gave up waiting";
+  switch (error) {
+    case kInjected:
+      return "injected CUDA error";
+    case cudaErrorPeerAccessUnsupported:
+      return "peer access is not supported between these two devices";
+    case cudaErrorInvalidValue:
+      return "invalid argument";
+    default:
+      return "the stand-in gave up waiting";
+  }
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = Machine::current_index();
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* name, int length, int device) {
+  const auto lock = machine().lock();
+  std::snprintf(name, length, "0000:%02x:00.0", machine().gpu_of(device));
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  const auto lock = machine().lock();
+  if (attribute != cudaDevAttrCanFlushRemoteWrites) return cudaErrorInvalidValue;
+  *value = machine().device(device).hardware.can_flush ? 1 : 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  auto lock = machine().lock();
+  return machine().await_device(lock, "cudaDeviceSynchronize") ? cudaSuccess : cudaErrorUnknown;
 }
 
 cudaError_t cudaSetDevice(int device) {
@@ -83,6 +112,14 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return machine().await(lock, "cudaStreamSynchronize", is_empty) ? cudaSuccess : cudaErrorUnknown;
 }
 
+// A host that polls a stream is waiting for it, so even a held device runs.
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const auto lock = machine().lock();
+  ++machine().current().tally.blocking_calls;
+  machine().run_until_blocked();
+  return machine().resolve(stream)->queue.empty() ? cudaSuccess : cudaErrorNotReady;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const auto lock = machine().lock();
   if (machine().fails()) return kInjected;
@@ -112,10 +149,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   auto lock = machine().lock();
   if (machine().fails()) return kInjected;
-  const auto has_room = [own = machine().resolve(stream)] {
-    return own->queue.size() < machine().policy.queue_depth;
-  };
-  if (!machine().await(lock, "a full queue", has_room)) return cudaErrorUnknown;
+  if (!machine().await_room(lock, stream)) return cudaErrorUnknown;
   if (machine().resolve(stream)->device != event->device) {
     machine().fault("an event was recorded on another device's stream");
   }
@@ -138,27 +172,6 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   return cudaSuccess;
 }
 
-cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  auto lock = machine().lock();
-  if (machine().fails()) return kInjected;
-  if (!machine().await_device(lock, "cudaMalloc")) return cudaErrorUnknown;
-  auto& device = machine().current();
-  if (!device.take_memory(bytes)) return cudaErrorMemoryAllocation;
-  ++machine().live_objects;
-  ++device.tally.allocations;
-  device.tally.allocated_bytes += bytes;
-  *memory = std::memset(operator new(bytes, kAlignment), kPoison, bytes);
-  return cudaSuccess;
-}
-
-cudaError_t cudaFree(void* memory) {
-  auto lock = machine().lock();
-  if (!machine().await_device(lock, "cudaFree")) return cudaErrorUnknown;
-  --machine().live_objects;
-  operator delete(memory, kAlignment);
-  return cudaSuccess;
-}
-
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const auto lock = machine().lock();
   if (machine().fails()) return kInjected;
@@ -170,19 +183,5 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 cudaError_t cudaDriverGetVersion(int* version) {
   const auto lock = machine().lock();
   *version = machine().driver_version;
-  return cudaSuccess;
-}
-
-cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  const auto lock = machine().lock();
-  machine().enqueue_action(stream, "a fill", [=] { std::memset(to, value, bytes); });
-  return cudaSuccess;
-}
-
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
-                            cudaStream_t stream) {
-  const auto lock = machine().lock();
-  if (bytes == 0) return cudaSuccess;
-  machine().enqueue_action(stream, "a copy", [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
 }

@@ -42,6 +42,26 @@ void drop_event_wait(int device, size_t waits_from_now) {
   target.dropped_wait = target.tally.event_waits + waits_from_now;
 }
 
+void drop_value_operation(int device, size_t operations_from_now) {
+  const auto lock = machine().lock();
+  Device& target = machine().device(device);
+  target.dropped_value_operation = target.tally.value_operations + operations_from_now;
+}
+
+bool misses_dropped_write(int device) {
+  const auto lock = machine().lock();
+  machine().run_until_blocked();
+  const auto write = std::exchange(machine().device(device).dropped_write, nullptr);
+  if (!write || machine().describe_pending().empty()) return false;
+  write();
+  return true;
+}
+
+void set_hardware(int device, const Hardware& hardware) {
+  const auto lock = machine().lock();
+  machine().device(device).hardware = hardware;
+}
+
 void break_network(int device, bool reports) {
   const auto lock = machine().lock();
   machine().device(device).broken_and_reports = reports;

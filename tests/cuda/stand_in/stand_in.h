@@ -21,14 +21,16 @@ struct Policy {
   };
 
   uint64_t seed = 0;
-  // Each device runs one launch at a time, in the order in which the host made them.
-  bool serial = false;
+  // A device's streams are dealt to this many hardware queues, and each of those runs one launch at
+  // a time, in the order in which the host made them.
+  size_t hardware_queues = SIZE_MAX;
   // This stream moves only when nothing else can.
   std::optional<StreamName> starved = std::nullopt;
   // Nothing runs until the host blocks or finish() is called. Otherwise it also does when the host
   // asks about an event.
   bool held = false;
-  // Recording an event blocks the host while its stream has this much work, as a full queue does.
+  // An event or a counter blocks the host while its stream has this much work, as a full queue
+  // does.
   size_t queue_depth = SIZE_MAX;
   // Kernels skip all their thread blocks but this many at the end.
   size_t last_blocks = SIZE_MAX;
@@ -36,6 +38,20 @@ struct Policy {
   bool abort_frees_peers = false;
   // Destroying a communicator waits until all ranks end theirs, as it does within a host.
   bool destroy_waits_for_peers = false;
+};
+
+// What a device can do for the peer transport, and how it falls short.
+struct Hardware {
+  std::optional<int> same_gpu_as = std::nullopt;
+  bool has_stream_values = true;
+  bool has_peer_access = true;
+  // Its copies into another GPU vanish without an error, from the one with this number on.
+  size_t loses_peer_writes_from = SIZE_MAX;
+  // So does all that its streams write to counters.
+  bool loses_counter_writes = false;
+  // Another GPU's copies into it are not seen until a wait flushes them, or the next one arrives.
+  bool delays_remote_writes = false;
+  bool can_flush = false;
 };
 
 // What one device was asked for since reset().
@@ -46,6 +62,8 @@ struct Tally {
   size_t allocated_bytes = 0;
   size_t launches = 0;
   size_t event_waits = 0;
+  size_t value_operations = 0;  // waits for a counter, and writes to one
+  size_t pinned_bytes = 0;
   size_t native_collectives = 0;
   size_t overlapped_launches = 0;  // kernels that ran while messages were on their way
   int streams = 0;
@@ -57,22 +75,27 @@ struct Tally {
 void reset(const Policy& policy = {});
 void set_policy(const Policy& policy);
 Tally tally(int device);
-// Streams, events, allocations and communicators that have not been given back, on all devices.
+// Streams, events, allocations, mappings and communicators that have not been given back, on all
+// devices.
 size_t live_objects();
 
 // Runs all that can run. Throws if a rule of CUDA or NCCL was broken, or if work is left, which is
 // a deadlock.
 void finish();
 
-// Both count from the device's tally, where 0 is its next.
+// These count from the device's tally, where 0 is its next.
 void fail_call(int device, size_t calls_from_now);
 void drop_event_wait(int device, size_t waits_from_now);
+void drop_value_operation(int device, size_t operations_from_now);
+// Runs all that can run. If work is then left, it makes up for a dropped write and returns true.
+bool misses_dropped_write(int device);
+void set_hardware(int device, const Hardware& hardware);
 // The device's communicators stop moving data, and report an error if `reports`.
 void break_network(int device, bool reports);
 void set_capturing(int device, bool capturing);
 // From now on the device has only this much more to allocate, for NCCL's communicators too.
 void limit_memory(int device, size_t free_bytes);
-// As NCCL and CUDA number them.
+// As NCCL and CUDA number them. With 0 there is no NCCL.
 void set_versions(int nccl, int driver);
 
 }  // namespace bucketline::stand_in

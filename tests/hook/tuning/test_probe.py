@@ -15,6 +15,7 @@ class SimulatedLink:
 
     world_size = 4
     hosts = (0, 1, 2, 3)
+    gpu = mock.Mock(path="nccl")
     packing = 0.0  # seconds a byte, in a group of several tensors
 
     def __init__(self, latency, rate):
@@ -115,6 +116,16 @@ def test_a_gpu_times_the_hierarchy_beside_nccl():
     assert probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels=False) == ["nccl"]
     with_levels = probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels=True)
     assert with_levels == ["nccl", "hierarchical"]
+
+
+@pytest.mark.parametrize("nccl_serves", [True, False])
+def test_the_peer_transport_races_every_schedule_and_nccl_if_it_serves(nccl_serves):
+    link = SimulatedLink(0, 1)
+    link.gpu = mock.Mock(path="host slots", nccl_serves=nccl_serves)
+    for has_levels, first in ((False, "ring"), (True, "hierarchical")):
+        names = probe._candidates(link, "cuda", 1, has_levels)
+        assert len(set(names)) == len(names) == 5 + has_levels + nccl_serves
+        assert names[0] == first and (names[1] == "nccl") == nccl_serves
 
 
 def test_packing_is_timed_where_a_group_has_several_buckets():

@@ -53,16 +53,17 @@ def warm_up(
         context.run("all_reduce", scratch[:_SMALLEST], op="sum")  # as overflow flags are
     if algorithm == "auto" and _options.has_levels(context.world_size, len(set(context.hosts))):
         context.run("all_reduce", scratch, algorithm=_options.HIERARCHICAL)  # as the probe will
-    count = len(scratch)
-    while count:
-        context.run(
-            "all_reduce",
-            scratch[:count],
-            op="avg",
-            algorithm=algorithm,
-            compression=settings.compression,
-        )
-        count //= _GROWTH**2
+
+    def run_each_size(name: str) -> None:
+        count = len(scratch)
+        while count:
+            options = {"algorithm": name, "compression": settings.compression}
+            context.run("all_reduce", scratch[:count], op="avg", **options)
+            count //= _GROWTH**2
+
+    run_each_size(algorithm)
+    if algorithm == "auto" and context.gpu.path != "nccl" and context.gpu.nccl_serves:
+        run_each_size("nccl")  # which the probe races against the peer transport
     context.await_gpu()
 
 
@@ -136,11 +137,17 @@ def probe(
 def _candidates(context: Context, device: str, size: int, has_levels: bool) -> list[str]:
     """The algorithms to time, the likeliest first."""
     hierarchical = [_options.HIERARCHICAL] if has_levels else []
-    if device == "cuda":
+    if device == "cpu":
+        favourite = context.favourite_algorithm(size)
+        return sorted(
+            [*hierarchical, *_options.FLAT_ALGORITHMS], key=lambda name: name != favourite
+        )
+    if context.gpu.path == "nccl":
         # The others would cost device memory for their connections, and NCCL's own is the faster.
         return ["nccl", *hierarchical]
-    favourite = context.favourite_algorithm(size)
-    return sorted([*hierarchical, *_options.FLAT_ALGORITHMS], key=lambda name: name != favourite)
+    first, *others = dict.fromkeys([*hierarchical, "ring", *_options.FLAT_ALGORITHMS])
+    # NCCL comes second, so that it is timed even if the budget runs out.
+    return [first, *(["nccl"] if context.gpu.nccl_serves else []), *others]
 
 
 class _Stopwatch:

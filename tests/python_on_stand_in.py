@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import bucketline
+from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
 from ranks import run_ranks
@@ -49,13 +50,36 @@ def load_stand_in():
     torch.cuda.nvtx.range = lambda name: contextlib.nullcontext(NVTX_RANGES.append(name))
 
 
-def _run_threads(world_size, body):
+def keep_stream_order():
+    """Torch's work on CPU tensors runs at once, so the host must wait wherever the stream does."""
+
+    @contextlib.contextmanager
+    def awaiting_stream(_device):
+        yield
+        controls().stand_in_await_stream()
+
+    torch.cuda.device = awaiting_stream
+
+
+def share_a_gpu(*bodies):
+    """For ranks that are processes. All have GPU 0, and none can open another's IPC handles.
+
+    So they choose the peer transport, and fall back to host slots, which they really share.
+    """
+    load_stand_in()
+    keep_stream_order()
+    gpu_paths.own_gpu = lambda: torch.device("cpu")
+    for body in bodies:
+        body()
+
+
+def _run_threads(world_size, body, options):
     load_stand_in()
     store = dist.HashStore()
 
     def run(rank):
         group = group_over(store, "threads", rank, world_size)
-        with bucketline.Communicator(group, timeout=30) as comm:
+        with bucketline.Communicator(group, timeout=30, **options) as comm:
             controls().stand_in_use_device(rank)
             return body(comm)
 
@@ -65,6 +89,6 @@ def _run_threads(world_size, body):
         return [run(0), *(other.result() for other in others)]
 
 
-def run_on_stand_in(world_size, body):
+def run_on_stand_in(world_size, body, **options):
     """Returns what `body(comm)` returned on each rank, in a process of its own."""
-    return run_ranks(1, _run_threads, world_size, body)[0]
+    return run_ranks(1, _run_threads, world_size, body, options)[0]
