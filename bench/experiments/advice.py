@@ -43,6 +43,7 @@ def _settings() -> dict[str, _Setting]:
         "local-stale": _Setting((2,), None, Job((1024, 16), {"staleness": 1})),
         "local-replay": _Setting((2,), None, idle_cores),
         "2-hosts-real": _Setting((1, 1), 0.5, Job((512, 256))),
+        "2-hosts-single": _replay("resnet", (1, 1), 0.5, 0.4, plan="single"),
         "2-hosts-fast": _replay("lstm", (1, 1), 1.5, 1),
         "3-hosts": _replay("resnet", (1, 1, 1), 0.1, 2),
         "4-hosts": _replay("transformer", (1, 1, 1, 1), 0.3, 1),

@@ -18,7 +18,7 @@ from bucketline._planning.model.profile import Profile
 from bucketline._planning.model.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline._planning.model.workload import Bucket, Parameter, Workload
 from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
-from bucketline._planning.planners.advice import Advisor, Options, what_would_help
+from bucketline._planning.planners.advice import Advisor, Options
 from bucketline._planning.planners.rebucketing import FINER_CAPS_MB
 from bucketline._planning.simulator.prediction import Prediction, predict
 
@@ -51,5 +51,4 @@ __all__ = [
     "predict",
     "save_profile",
     "save_timeline",
-    "what_would_help",
 ]

@@ -7,6 +7,7 @@ import socket
 import time
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,9 +15,10 @@ from torch.optim import optimizer as optimizers
 
 import bucketline
 from bucketline import _planning
+from bucketline._hook.record.advice import compute_scale
 from bucketline._hook.tuning import drift, gauge
 from hook.harness import Mlp, hooked, loss_of, sgd, train
-from planning.cases import line, linear
+from planning.cases import line, linear, plan, workload
 from ranks import run_ranks
 
 PAUSE = 0.01
@@ -153,3 +155,12 @@ def _advice():
 
 def test_the_advice_fits_the_job():
     run_ranks(1, _advice)
+
+
+def test_the_advice_follows_compute_that_has_changed_since_the_profile():
+    # Sending the first bucket takes 1 s, in which compute runs at half its speed.
+    model, network = workload([1, 3], [100, 100], forward=1), linear(0, 0.01, compute=2)
+    expected = _planning.predict(model, network, plan([0], [1]))
+    assert (expected.busy, expected.step) == pytest.approx((4.5, 5.5))
+    assert compute_scale(expected, 5.5, 1) == pytest.approx(1)
+    assert compute_scale(expected, 3 + 4.5 * 0.8, 3) == pytest.approx(0.8)

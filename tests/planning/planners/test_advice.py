@@ -12,7 +12,6 @@ from bucketline._planning import (
     Workload,
     make_plan,
     predict,
-    what_would_help,
 )
 from bucketline._planning.model.costs import Costs
 from bucketline._planning.simulator.bounds import bounds
@@ -31,6 +30,17 @@ def link(wire):
 
 def advisor(model, network, **options):
     return Advisor(model, network, make_plan(model, network, **options))
+
+
+def what_would_help(model, network, made, **limits):
+    steps = Advisor(model, network, made, **limits).additions()
+    return {options.written_after(Options.of(made)): step for options, step in steps.items()}
+
+
+def test_a_plan_that_was_asked_for_is_compared_with_auto():
+    best = step_of(MODEL, link(0.3), make_plan(MODEL, link(0.3)))
+    assert advisor(MODEL, link(0.3), name="single").step_under_auto() == approx(best)
+    assert advisor(MODEL, link(0.3), name="wfbp").step_under_auto() is None
 
 
 def test_what_would_help_offers_what_the_plan_lacks():

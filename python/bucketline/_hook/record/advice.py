@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bucketline._hook.settings import Settings
-from bucketline._planning import Advisor, Options, Profile, predict
+from bucketline._planning import Advisor, Options, Prediction, Profile, predict
 
 COARSE_BUCKETS = "buckets"
 # The advice is worked out again only if compute has changed by this much.
@@ -19,15 +19,11 @@ class Advice(NamedTuple):
     remark: str = ""
 
 
-def compute_scale(profile: Profile, predicted: float, step: float, wait: float) -> float:
+def compute_scale(prediction: Prediction, step: float, wait: float) -> float:
     """How many times as long compute takes now as in the few steps that were profiled."""
-    if not step or not (compute := profile.workload.compute):
+    if step <= wait or not prediction.busy:
         return 1.0
-    change = step - wait - compute
-    if change > 0:
-        # Sending slows compute down too, and the prediction includes that.
-        change = max(0.0, min(change, step - predicted))
-    return max(_SCALE_STEP, 1 + round(change / compute / _SCALE_STEP) * _SCALE_STEP)
+    return max(1, round((step - wait) / prediction.busy / _SCALE_STEP)) * _SCALE_STEP
 
 
 def advise(
@@ -66,6 +62,9 @@ def advise(
         effect = "makes the step slower" if removal.step * 1.02 < before else "gains nothing"
         remark = f"{useless} changes the gradients and {effect}, so turn it off"
         add("turn off", _written(left, now, settings), removal.step, remark)
+    if not is_saved and (under_auto := advisor.step_under_auto()):
+        remark = f'plan="{settings.plan}" makes the step slower, so turn it off'
+        add("turn off", 'plan="auto"', under_auto, remark)
     if not is_saved and (finer := advisor.finer_buckets()):
         add(COARSE_BUCKETS, f"bucket_cap_mb={finer.bucket_cap_mb:g}", finer.step)
     for options, step in {} if removal else advisor.additions().items():

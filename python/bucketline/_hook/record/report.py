@@ -88,7 +88,7 @@ def make_report(
     # Options could only hide what a straggler costs, and an old profile no longer tells.
     if profile and prediction and has_settled and not is_held:
         wait = stragglers.least_wait if stragglers.since >= since else exposed
-        advice = advise(profile, compute_scale(profile, prediction.step, measured, wait))
+        advice = advise(profile, compute_scale(prediction, measured, wait))
         prediction = _blaming_buckets(prediction, advice)
     if prediction or has_settled or is_held:
         bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)

@@ -120,6 +120,15 @@ class Advisor:
         allowed = min(to_beat, min(steps.values(), default=0.0) * _AS_GOOD)
         return next((FinerBuckets(*each) for each in steps.items() if each[1] <= allowed), None)
 
+    def step_under_auto(self) -> float | None:
+        """If that plan gains enough over the one that was asked for."""
+        if self.plan.name == "auto":
+            return None
+        now = Options.of(self.plan)
+        auto = dataclasses.replace(self, plan=dataclasses.replace(self.plan, name="auto"))
+        step = auto._step(now)
+        return step if step * WORTH_IT <= self._step(now) else None
+
     def _further(self, now: Options) -> list[Options]:
         codecs: list[str | None] = [now.compression]
         compressing = {"auto", COMPRESSING_ALGORITHM, HIERARCHICAL}
@@ -146,16 +155,3 @@ class Advisor:
             **options._asdict(),
         )
         return Simulation(workload, self.network, plan, self.hosts).step
-
-
-def what_would_help(
-    workload: Workload,
-    network: Network,
-    plan: Plan,
-    hosts: Hosts = EQUAL_HOSTS,
-    *,
-    may_defer: bool = True,
-) -> dict[str, float]:
-    """`Advisor.additions`, by the arguments to write."""
-    steps = Advisor(workload, network, plan, hosts, may_defer).additions()
-    return {options.written_after(Options.of(plan)): step for options, step in steps.items()}

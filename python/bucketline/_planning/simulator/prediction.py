@@ -20,6 +20,7 @@ class Prediction:
     step: float
     compute: float  # the step if sending cost nothing
     exposed: float  # what sending adds to that
+    busy: float  # the step less its waits
     hidden: float  # the all-gathers' time beside the rest of the step and the next forward pass
     efficiency: float  # the step of one rank on its own, over `step`
     hook_bound: float
@@ -72,6 +73,7 @@ def predict(
         step=step,
         compute=compute,
         exposed=max(0.0, step - compute),
+        busy=simulation.busy(),
         hidden=simulation.hidden(),
         efficiency=min(1.0, alone / step) if step else 1.0,
         hook_bound=max(least.hook, compute),

@@ -59,6 +59,14 @@ class Simulation:
             path.append(Stretch(kind, earlier + seconds))
         return tuple(path)
 
+    def busy(self) -> float:
+        """How long the busiest rank computes in a step, with what sending takes from it."""
+        by_rank: defaultdict[int, float] = defaultdict(float)
+        for task in self._graph.tasks:
+            if task.load == COMPUTE and task.where[1] == self._last.where[1]:
+                by_rank[task.where[0]] += task.end - task.start
+        return max(by_rank.values())
+
     def hidden(self) -> float:
         """How long one step's late all-gathers run beside compute, on the rank that does most."""
         if not self._graph.late_gathers:
