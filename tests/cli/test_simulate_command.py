@@ -1,6 +1,7 @@
 import bz2
 import dataclasses
 import gzip
+import io
 import json
 import lzma
 import subprocess
@@ -233,6 +234,13 @@ def test_another_kind_of_file_is_told_what_to_record(tmp_path, capsys, name, con
     assert main(["simulate", str(tmp_path / name)]) == 2
     printed = capsys.readouterr().err
     assert message in printed and "record_trace" in printed and "spreadsheet" not in printed
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "t.csv").write_text("name,forward_ms,backward_ms,bytes\nZoë,1,2,4", "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["simulate", str(tmp_path / "t.csv")]) == 0
+    assert rb"Zo\xeb" in printed.getvalue()
 
 
 def test_the_trace_is_never_overwritten(tmp_path, capsys):

@@ -6,6 +6,7 @@ its help: a summary line, then examples. None imports torch before it runs.
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -53,6 +54,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

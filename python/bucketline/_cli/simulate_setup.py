@@ -2,24 +2,20 @@
 
 import argparse
 import dataclasses
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from bucketline import _text
+from bucketline._cli.simulate_networks import networks_for
 from bucketline._planning import Network, Profile, Workload, parse_profile
 from bucketline._planning.formats.files import read_text
 from bucketline._planning.formats.trace_file import device_of, parse_layers, workload_of
 from bucketline._planning.model.hosts import Hosts
-from bucketline._planning.model.links import LINKS, Link, linear_network, link_behind, link_network
 from bucketline._planning.planners.advice import DEFAULTS, Options
 
 _JSON = re.compile(r"\s*(\[\s*)?\{")
 _DEFAULT_RANKS = 4
-_DEFAULT_LINK = "10GbE"
-_DEFAULT_LATENCY_US = 25.0
 
 
 class Setup(NamedTuple):
@@ -69,10 +65,7 @@ def set_up(arguments: argparse.Namespace) -> Setup:
         raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {most}")
     # It decides what encoding costs. A device that is faster or unknown is taken for a GPU.
     is_cpu = scale >= 1 and (source.device or "").casefold().startswith("cpu")
-    network_of, conditions = _network_model(arguments, profile, ranks, "cpu" if is_cpu else "cuda")
-    networks = [network_of(count) for count in ranks]
-    if arguments.compute_slowdown is not None:
-        networks = [_slowing_compute(each, arguments.compute_slowdown) for each in networks]
+    networks, conditions = networks_for(arguments, profile, ranks, "cpu" if is_cpu else "cuda")
 
     options = _options(arguments, Options.of(profile.plan) if profile else DEFAULTS)
     conditions += "" if options == DEFAULTS else f", with {options.written_after(DEFAULTS)}"
@@ -138,68 +131,3 @@ def _load(path: str) -> _Source:
         profile = parse_profile(text, path)
         return _Source(profile.workload, profile, profile.device)
     return _Source(workload_of(parse_layers(text, path), Path(path).stem), None, device)
-
-
-def _network_model(
-    arguments: argparse.Namespace, profile: Profile | None, ranks: tuple[int, ...], device: str
-) -> tuple[Callable[[int], Network], str]:
-    if arguments.startup_us is not None:
-        startup, per_byte = arguments.startup_us * 1e-6, arguments.ns_per_byte * 1e-9
-        words = f"all-reduces of {arguments.startup_us:g} us + {arguments.ns_per_byte:g} ns a byte"
-        return lambda count: linear_network(count, startup, per_byte, device), words
-
-    per_host = arguments.ranks_per_host
-    local_name, local = _named_link("--host-network", arguments.host_network or "PCIe")
-    layout = f", {per_host} ranks a host joined by {local_name}" if per_host > 1 else ""
-    if arguments.gbit is not None:
-        latency = _DEFAULT_LATENCY_US if arguments.latency_us is None else arguments.latency_us
-        link = Link.of(arguments.gbit, latency)
-        words = str(link)
-    elif arguments.network is not None or profile is None:
-        chosen = _DEFAULT_LINK if arguments.network is None else arguments.network
-        name, link = _named_link("--network", chosen)
-        words = f"{name} ({link})"
-    else:
-        return _profiled_model(arguments.trace, profile.network, ranks, per_host, local, layout)
-    return lambda count: link_network(count, link, per_host, local, device), words + layout
-
-
-def _profiled_model(
-    path: str, measured: Network, ranks: tuple[int, ...], per_host: int, local: Link, layout: str
-) -> tuple[Callable[[int], Network], str]:
-    words = f"the network measured on {_text.count(measured.ranks, 'rank')}"
-    is_as_measured = per_host == 1 or math.ceil(measured.ranks / per_host) == measured.hosts
-    words += "" if measured.hosts is None else f" on {measured.hosts} hosts"
-    if set(ranks) == {measured.ranks} and is_as_measured and (measured.curves or ranks[0] == 1):
-        return lambda count: measured, words
-    if not measured.curves or measured.ranks == 1:
-        raise ValueError(f"{path}: the profile has no measured network; give --network or --gbit")
-    link = link_behind(measured)
-
-    def network_of(count: int) -> Network:
-        if count == measured.ranks and is_as_measured:
-            return measured
-        modelled = link_network(count, link, per_host, local, measured.device)
-        if count == 1:
-            return modelled
-        return dataclasses.replace(
-            modelled,
-            interference=measured.interference,
-            submit=measured.submit,
-            spare_core=measured.spare_core,
-        )
-
-    return network_of, f"{words}, extended as {link}{layout}"
-
-
-def _named_link(flag: str, name: str) -> tuple[str, Link]:
-    for known, link in LINKS.items():
-        if known.casefold() == name.casefold():
-            return known, link
-    raise ValueError(f"{flag} must be one of {', '.join(LINKS)}; got {name!r}")
-
-
-def _slowing_compute(network: Network, factor: float) -> Network:
-    """The flag's factor holds even where a lack of cores implies a larger one."""
-    interference = dataclasses.replace(network.contention, compute=factor)
-    return dataclasses.replace(network, interference=interference, spare_core=True)

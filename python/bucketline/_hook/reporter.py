@@ -1,13 +1,19 @@
 """Gathers a hook's report."""
 
-import functools
+from collections.abc import Sequence
+from dataclasses import replace
 
+from bucketline import _planning
+from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.hook import Hook
-from bucketline._hook.record.advice import Advice, advise
+from bucketline._hook.record import diagnosis
+from bucketline._hook.record.advice import Advice, advise, compute_scale
 from bucketline._hook.record.overlap import overlap_rows
-from bucketline._hook.record.report import Report, make_report
+from bucketline._hook.record.report import GroupReport, Report
+from bucketline._hook.record.report_rows import advice_rows, group_rows, summary_rows
+from bucketline._hook.record.stragglers import describe
 from bucketline._hook.settings import Settings
-from bucketline._planning import Profile
+from bucketline._planning import Bucket, Plan, Profile
 
 
 class Reporter:
@@ -19,20 +25,47 @@ class Reporter:
         self._advice: list[Advice] = []
 
     def report(self, hook: Hook) -> Report:
-        tuner, rows = hook.tuner, []
-        if self._settings.overlap_forward and tuner.has_settled:
-            rows = overlap_rows(hook.recorder, tuner.plan, hook.objection_to_deferring)
-        return make_report(
-            hook.steps,
-            hook.recorder,
-            hook.layout,
-            hook.gauge.stragglers,
-            tuner.plan,
-            tuner.profile,
-            has_settled=tuner.has_settled,
-            advise=functools.partial(self._advise, hook),
-            further_rows=rows,
+        """Describes the profile's plan, or until there is one the plan that is running."""
+        if not hook.layout:
+            return Report(hook.steps)
+        profile, has_settled = hook.tuner.profile, hook.tuner.has_settled
+        plan, stragglers = profile.plan if profile else hook.tuner.plan, hook.gauge.stragglers
+        buckets = [contents.describe() for contents in hook.layout]
+        ran = hook.recorder.under(plan)
+        measured, exposed = hook.recorder.typical(ran)
+        prediction = _planning.predict(profile.workload, profile.network, plan) if profile else None
+        is_held = diagnosis.is_held_by_a_straggler(stragglers)
+        since, bottleneck = ran[0].number if ran else hook.steps, None
+        advice: Sequence[Advice] = ()
+        # Options could only hide what a straggler costs, and an old profile no longer tells.
+        if profile and prediction and has_settled and not is_held:
+            wait = stragglers.least_wait if stragglers.since >= since else exposed
+            advice = self._advise(hook, profile, compute_scale(prediction, measured, wait))
+            prediction = diagnosis.blaming_buckets(prediction, advice)
+        if prediction or has_settled or is_held:
+            bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)
+        report = Report(
+            steps=hook.steps,
+            plan=plan.name,
+            groups=_groups(plan, hook.layout, buckets),
+            predicted_step_ms=prediction.step * 1e3 if prediction else None,
+            measured_step_ms=measured * 1e3 if measured else None,
+            exposed_ms=exposed * 1e3 if measured else None,
+            collectives_per_step=ran[-1].collectives if ran else len(plan.groups),
+            bytes_per_step=_planning.bytes_sent(plan, buckets),
+            bottleneck=bottleneck,
+            step_ms_with={each.arguments: each.step * 1e3 for each in advice},
+            slow_ranks=tuple(each.rank for each in stragglers.named),
         )
+        rows = summary_rows(report, has_settled)
+        if stragglers.named and not is_held:
+            rows.append(("straggler", describe(stragglers.named)))
+        if self._settings.overlap_forward and has_settled:
+            rows += overlap_rows(hook.recorder, hook.tuner.plan, hook.objection_to_deferring)
+        rows += advice_rows(advice)
+        if prediction or has_settled:
+            rows += group_rows(report.groups)
+        return replace(report, _rows=rows)
 
     def _advise(self, hook: Hook, profile: Profile, scale: float) -> list[Advice]:
         may_defer = hook.could_defer()
@@ -47,3 +80,15 @@ class Reporter:
                 is_sparse=hook.has_sparse,
             )
         return self._advice
+
+
+def _groups(plan: Plan, layout: Layout, buckets: Sequence[Bucket]) -> tuple[GroupReport, ...]:
+    return tuple(
+        GroupReport(
+            tuple(name for index in group.buckets for name in layout[index].names),
+            group.bytes(buckets),
+            group.lane,
+            group.algorithm,
+        )
+        for group in plan.groups
+    )

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bucketline._hook.tuning import probe
+from bucketline._hook.tuning import probe, stopwatch
 from bucketline._planning.model.costs import Costs
 
 
@@ -47,7 +47,7 @@ class SimulatedLink:
 
 
 def probed(link, size, tensors, **options):
-    with mock.patch.object(probe, "time", link):
+    with mock.patch.object(stopwatch, "time", link):
         return probe.probe(
             link,
             torch.device("cpu"),

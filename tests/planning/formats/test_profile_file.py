@@ -74,6 +74,11 @@ def test_first_uses_shares_and_turns_are_saved(profile):
     assert deferring.plan_for("TinyNet", profile.workload.buckets) == deferring.plan
 
 
+def test_the_order_of_keys_changes_nothing(profile):
+    backwards = json.loads(TEXT, object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    assert repr(parse_profile(json.dumps(backwards), "p")) == repr(profile)
+
+
 def test_a_whole_number_may_have_a_decimal_point(profile):
     assert repr(parse_profile(edited("network.ranks", 4.0), "p")) == repr(profile)
 

@@ -14,6 +14,7 @@ from bucketline._hook.record.phases import shares
 from bucketline._hook.record.recorder import Pass, Recorder, StepRecord
 from bucketline._hook.record.stragglers import Stragglers
 from bucketline._hook.settings import Settings
+from bucketline._hook.tuning.contention import backward_seconds, losses
 from bucketline._hook.tuning.probe import probe, warm_up
 from bucketline._planning import Bucket, Network, Workload
 
@@ -138,7 +139,11 @@ class JobGauge:
         """Whether the training threads of all ranks leave half a core free in backward."""
         if (cores := self._control.context.shared_cores) is None:
             return True
-        shares = [step.processor / _backward(step) for step in self._alone if _backward(step) > 0]
+        shares = [
+            step.processor / backward_seconds(step)
+            for step in self._alone
+            if backward_seconds(step) > 0
+        ]
         (busy,) = self._control.combine([statistics.median(shares or [0.0])], "sum")
         return busy <= max(cores - 0.5, cores / 2)
 
@@ -149,7 +154,7 @@ class JobGauge:
         from outside.
         """
         beside = [step for step in self._recorder.timed(steps) if not step.staleness]
-        own = _compare(self._alone, beside, sending) if self._alone and beside else [0.0] * 4
+        own = losses(self._alone, beside, sending) if self._alone and beside else [0.0] * 4
         backward, overlap, compute_lost, sending_lost = self._control.combine(own, "sum")
         if overlap <= _LEAST_OVERLAP * backward:
             return 1.0, 1.0
@@ -216,41 +221,3 @@ def _first_uses(clock: Clock, step: StepRecord, keys: Sequence[Sequence[int]]) -
         min(max(0.0, clock.seconds(start, marks[key])) if key in marks else -1.0 for key in bucket)
         for bucket in keys
     ]
-
-
-def _compare(
-    alone: Sequence[StepRecord], beside: Sequence[StepRecord], sending: float
-) -> list[float]:
-    """The backward pass, its overlap with sending, and the time that each lost to the other."""
-    # A backward pass that computes varies by more than a fast all-reduce takes, but the time it
-    # spends off the processor does not. Only the whole shows the effect on the caches.
-    delays = [
-        statistics.median(map(measure, beside)) - statistics.median(map(measure, alone))
-        for measure in (_backward, _off_processor)
-    ]
-    overlaps, totals = zip(*map(_time_in_flight, beside), strict=True)
-    return [
-        statistics.median(map(_backward, alone)),
-        statistics.median(overlaps),
-        max(delays),
-        statistics.median(totals) - sending,
-    ]
-
-
-def _backward(step: StepRecord) -> float:
-    return float(step.backward_end - step.backward_start) - step.submitting
-
-
-def _off_processor(step: StepRecord) -> float:
-    return _backward(step) - step.processor
-
-
-def _time_in_flight(step: StepRecord) -> tuple[float, float]:
-    """How long any all-reduce was running: during the backward pass, and in all."""
-    overlap = total = 0.0
-    reached = step.start
-    for start, end in sorted(each.times for each in step.transfers if each.times):
-        start, reached = max(start, reached), max(end, reached)
-        overlap += max(0.0, min(reached, step.backward_end) - start)
-        total += reached - start
-    return overlap, total

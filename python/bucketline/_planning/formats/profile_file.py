@@ -224,7 +224,8 @@ def _network(saved: _Network, device: str) -> Network:
 
 def _curves(entries: dict[str, Any], key: str) -> dict[str, Curve]:
     curves = {}
-    for name, entry in entries.items():
+    # Of equally fast curves the first is taken, which must not depend on a JSON tool's key order.
+    for name, entry in sorted(entries.items()):
         place = f"network.{key}.{name}"
         saved = convert(entry, _Curve, place)
         with blaming(place):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
 from bucketline._planning.model.hosts import EQUAL_HOSTS, Hosts
@@ -38,14 +38,11 @@ class Options(NamedTuple):
         overlaps = [(each.staleness, each.overlap_forward) for each in (self, other)]
         return self.compression in (None, other.compression) and overlaps[0] <= overlaps[1]
 
-    def changes_from(self, other: "Options") -> dict[str, Any]:
-        pairs = zip(self._fields, self, other, strict=True)
-        return {name: value for name, value, before in pairs if value != before}
-
     def written_after(self, other: "Options") -> str:
         """The keyword arguments that differ from `other`, as Python."""
-        changes = self.changes_from(other).items()
-        return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes)
+        fields = zip(self._fields, self, other, strict=True)
+        changes = (f"{name}={value!r}" for name, value, before in fields if value != before)
+        return ", ".join(changes).replace("'", '"')
 
 
 DEFAULTS = Options()
