@@ -75,7 +75,8 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="SETTING", help=", ".join(settings))
-    parser.add_argument("--seconds", type=float, default=3, help="for which steps are timed")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for which steps are timed")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for reports and timelines")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - settings.keys():
         parser.error(f"there is no setting {min(unknown)}; choose from {', '.join(settings)}")
@@ -84,8 +85,10 @@ def main() -> int:
     rows = []
     for name in arguments.names or settings:
         hosts, gbit, job = settings[name]
+        keep = arguments.keep and arguments.keep / name
         with Cluster(hosts, gbit) as cluster:
-            rows += [_judged(name, row) for row in follow_advice(cluster, job, arguments.seconds)]
+            found = follow_advice(cluster, job, arguments.seconds, keep)
+        rows += [_judged(name, row) for row in found]
     print_table(rows)
     return int(any(row["holds"] == "NO" for row in rows))
 

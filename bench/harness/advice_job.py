@@ -40,10 +40,13 @@ class Job:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def follow_advice(cluster: Cluster, job: Job, duration: float) -> list[Row]:
-    """A row for each piece of advice, or one that says that there was none."""
+def follow_advice(cluster: Cluster, job: Job, duration: float, keep: Path | None) -> list[Row]:
+    """A row for each piece of advice, or one that says that there was none.
+
+    Each run's report, profile and timeline go into the folder `keep`.
+    """
     with tempfile.NamedTemporaryFile() as file:
-        pickle.dump((job.model, job.options, duration), file)
+        pickle.dump((job.model, job.options, duration, keep), file)
         file.flush()
         command = [sys.executable, "-m", __spec__.name, file.name]
         printed = cluster.run(command, capture=True, environment=_STEADY_MALLOC)
@@ -64,7 +67,7 @@ def _perceptron(width: int, batch: int) -> tuple[nn.Module, _Step]:
     return model, step
 
 
-def _train(job: Job, duration: float) -> tuple[float, dict[str, float]]:
+def _train(job: Job, duration: float, keep: Path | None) -> tuple[float, dict[str, float]]:
     """The step in ms, and rank 0's advice."""
     if isinstance(job.model, tuple):
         model, step = _perceptron(*job.model)
@@ -80,10 +83,18 @@ def _train(job: Job, duration: float) -> tuple[float, dict[str, float]]:
     state.close()
     result = [(statistics.median(seconds) * 1e3, {})]
     if dist.get_rank() == 0:
-        print(f"{job.options}\n{state.report()}", file=sys.stderr)
+        if keep:
+            _save(state, keep / ",".join(["run", *(f"{k}={v}" for k, v in job.options.items())]))
         result = [(result[0][0], dict(state.report().step_ms_with))]
     dist.broadcast_object_list(result)
     return result[0]
+
+
+def _save(state: bucketline.HookState, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "report.txt").write_text(f"{state.report()}\n")
+    state.save_profile(folder / "profile.json")
+    state.save_timeline(folder / "timeline.json")
 
 
 def _options_in(arguments: str) -> dict[str, Any]:
@@ -92,12 +103,12 @@ def _options_in(arguments: str) -> dict[str, Any]:
 
 
 def _run_rank(path: str) -> None:
-    model, options, duration = pickle.loads(Path(path).read_bytes())
+    model, options, duration, keep = pickle.loads(Path(path).read_bytes())
     dist.init_process_group("gloo")
-    before, advice = _train(Job(model, options), duration)
+    before, advice = _train(Job(model, options), duration, keep)
     rows: list[Row] = []
     for arguments, predicted in advice.items():
-        after, _ = _train(Job(model, options | _options_in(arguments)), duration)
+        after, _ = _train(Job(model, options | _options_in(arguments)), duration, keep)
         times = {"before": before, "predicted": predicted, "after": after}
         rows.append({"advice": arguments, **times})
     print(json.dumps(rows or [{"advice": "", "before": before}]))

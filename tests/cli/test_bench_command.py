@@ -176,7 +176,7 @@ def test_a_mistake_that_only_the_ranks_can_see_gets_one_line():
     ("arguments", "under_torchrun", "words"),
     [
         ("bench all_reduce -e 16 -n 1", False, "measuring 16 B (2 of 2)"),
-        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", False, "simulating 8 ranks (2 of 2)"),
+        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", False, "other options on 8 ranks"),
         ("info", True, "measuring link 2 of 2"),
     ],
     ids=("bench", "simulate", "info"),
@@ -188,7 +188,7 @@ def test_progress_goes_to_a_terminal_and_is_wiped(arguments, under_torchrun, wor
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
     os.close(terminal)
-    assert f"\r{words}\x1b[K\r\x1b[K" in shown
+    assert shown.startswith("\r") and shown.endswith(f"{words}\x1b[K\r\x1b[K")
     assert json.loads(done.stdout)
 
 
