@@ -45,6 +45,7 @@ def _settings() -> dict[str, _Setting]:
         "2-hosts-real": _Setting((1, 1), 0.5, Job((512, 256))),
         "2-hosts-single": _replay("resnet", (1, 1), 0.5, 0.4, plan="single"),
         "2-hosts-fast": _replay("lstm", (1, 1), 1.5, 1),
+        "3-hosts-tree": _replay("lstm", (1, 1, 1), 0.3, 0.3, algorithm="tree"),
         "3-hosts": _replay("resnet", (1, 1, 1), 0.1, 2),
         "4-hosts": _replay("transformer", (1, 1, 1, 1), 0.3, 1),
         "4-hosts-coarse": _replay("resnet", (1, 1, 1, 1), 0.3, 0.6, bucket_cap_mb=25),

@@ -119,6 +119,11 @@ class Settings:
         return _options.COMPRESSING_ALGORITHM if is_bound else None
 
     @property
+    def forgoes_other_algorithms(self) -> bool:
+        """Whether `algorithm` is all that keeps the planner from choosing among them."""
+        return self.algorithm != "auto" and not (self.is_deterministic or self.compression)
+
+    @property
     def sends_parameters_apart(self) -> bool:
         """With a scale for each cell, a large neighbour would otherwise set a parameter's."""
         if self.compression is None:

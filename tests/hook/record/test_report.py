@@ -152,6 +152,11 @@ def _advice():
     assert list(encoding.step_ms_with) == ["compression=None"]
     assert "makes the step slower, so turn it off" in str(encoding)
 
+    two = _planning.Network(2, {"tree": line(1e-5, 0.1 / 2**20), "ring": line(1e-5, 1e-10)})
+    named = report(two, algorithm="tree")
+    assert 'algorithm="tree" makes the step slower, so turn it off' in str(named)
+    assert named.step_ms_with['algorithm="auto"'] < named.predicted_step_ms - 40
+
 
 def test_the_advice_fits_the_job():
     run_ranks(1, _advice)

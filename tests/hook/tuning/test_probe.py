@@ -53,9 +53,8 @@ def probed(link, size, tensors, **options):
             torch.device("cpu"),
             gradient_bytes=size,
             tensors=tensors,
-            only_algorithm=None,
             second_lane_from=0,
-            **{"compression": None, **options},
+            **{"compression": None, "only_algorithm": None, **options},
         )
 
 
@@ -102,6 +101,16 @@ def test_codecs_are_timed_where_encoding_could_decide():
     assert timed(1e9, codecs_from=0) == ["fp16", "int8"]
     assert timed(1e9, codecs_from=0, compression="int8") == ["int8", "fp16"]
     assert timed(1e9, codecs_from=1) == timed(1e7, codecs_from=0) == []
+
+
+def test_a_named_algorithm_is_compared_with_the_favourite():
+    def timed(name, **options):
+        return list(
+            probed(SimulatedLink(5e-6, 1e9), 4 << 20, 1, only_algorithm=name, **options).curves
+        )
+
+    assert timed("tree", tries_another=True) == ["tree", "direct"]
+    assert timed("direct", tries_another=True) == timed("direct") == ["direct"]
 
 
 def test_the_hierarchy_is_timed_only_where_there_are_levels():

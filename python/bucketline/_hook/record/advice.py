@@ -65,6 +65,13 @@ def advise(
     if not is_saved and (under_auto := advisor.step_under_auto()):
         remark = f'plan="{settings.plan}" makes the step slower, so turn it off'
         add("turn off", 'plan="auto"', under_auto, remark)
+    if (
+        settings.forgoes_other_algorithms
+        and not is_saved
+        and (with_any := advisor.step_with_any_algorithm())
+    ):
+        remark = f'algorithm="{only}" makes the step slower, so turn it off'
+        add("turn off", 'algorithm="auto"', with_any, remark)
     if not is_saved and (finer := advisor.finer_buckets()):
         add(COARSE_BUCKETS, f"bucket_cap_mb={finer.bucket_cap_mb:g}", finer.step)
     for options, step in {} if removal else advisor.additions().items():

@@ -133,6 +133,7 @@ class JobGauge:
             error_feedback=self._settings.error_feedback,
             second_lane_from=second_lane_from,
             codecs_from=workload.compute * _NEGLIGIBLE_SENDING,
+            tries_another=self._settings.forgoes_other_algorithms,
         )
 
     def has_spare_core(self) -> bool:

@@ -68,11 +68,13 @@ def probe(
     second_lane_from: float,
     error_feedback: bool = False,
     codecs_from: float = math.inf,
+    tries_another: bool = False,
 ) -> Network:
     """The gradients lie in this many `tensors`, and what is timed is cut as finely.
 
     Two lanes are timed if all gradients, in a few dozen groups, take `second_lane_from` seconds.
-    On the host, codecs that are not in use are timed if they take `codecs_from`.
+    On the host, codecs that are not in use are timed if they take `codecs_from`, and with
+    `tries_another` so is the algorithm that `auto` favours, though `only_algorithm` rules it out.
     """
     context = control.context
     if context.world_size == 1:
@@ -96,7 +98,9 @@ def probe(
     if sending >= second_lane_from:
         interference = stopwatch.two_at_once(algorithms[0], compression, until=0.7 * _BUDGET)
     submit = stopwatch.submitting(algorithms[0])
-    others = [name for name in algorithms if name not in curves]
+    is_on_host = device.type == "cpu"
+    another = [context.favourite_algorithm(largest)] if tries_another and is_on_host else []
+    others = [name for name in (*algorithms, *another) if name not in curves]
     for left, name in zip(range(len(others), 0, -1), others, strict=True):
         share = (_BUDGET - stopwatch.elapsed) / left
         if curves and share * left < 3 * first.seconds[0]:
@@ -104,7 +108,6 @@ def probe(
         until = stopwatch.elapsed + share
         curves[name] = stopwatch.curve(name, None, until, [*curves.values()], gradient_bytes)
     codec_curves = {compression: first} if compression else {}
-    is_on_host = device.type == "cpu"
     is_cost_open = gradient_bytes > _FEW_BYTES and first.per_byte < _SLOW_PER_BYTE
     compressing = _options.HIERARCHICAL if has_levels else _options.COMPRESSING_ALGORITHM
     if is_on_host and is_cost_open and sending >= codecs_from and compressing in algorithms:

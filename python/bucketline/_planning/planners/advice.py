@@ -121,9 +121,18 @@ class Advisor:
         """If that plan gains enough over the one that was asked for."""
         if self.plan.name == "auto":
             return None
+        auto = dataclasses.replace(self.plan, name="auto")
+        return self._step_if_better(dataclasses.replace(self, plan=auto))
+
+    def step_with_any_algorithm(self) -> float | None:
+        """If that gains enough over `algorithms`."""
+        if self.algorithms is None:
+            return None
+        return self._step_if_better(dataclasses.replace(self, algorithms=None))
+
+    def _step_if_better(self, changed: "Advisor") -> float | None:
         now = Options.of(self.plan)
-        auto = dataclasses.replace(self, plan=dataclasses.replace(self.plan, name="auto"))
-        step = auto._step(now)
+        step = changed._step(now)
         return step if step * WORTH_IT <= self._step(now) else None
 
     def _further(self, now: Options) -> list[Options]:
