@@ -155,6 +155,8 @@ TEST_CASE("falls back to host slots") {
 TEST_CASE("falls back to nccl") {
   expect_route(peers_where_rank_1_has({.has_stream_values = false}), kByNccl,
                {"Device slots failed", "Host slots failed: on rank 1, the driver has no cuStream"});
+  expect_route(peers_where_rank_1_has({.has_peer_access = false, .reads_host_early_up_to = 1024}),
+               kByNccl, {"Host slots failed: on rank 1, a pattern from rank"});
   GpuJob silent = peers_where_rank_1_has({.loses_counter_writes = true});
   silent.seconds_for_patterns = 0.2;
   expect_route(silent, kByNccl,

@@ -41,7 +41,8 @@ void until_idle(const Transport& transport, cudaStream_t stream, const WaitCheck
   }
 }
 
-// The slots are spread over the whole arena.
+// The slots are spread over the whole arena. Drivers move small blocks in another way than large
+// ones, and collectives read slots with kernels and with copies, so the rounds try each in turn.
 class PatternTest {
  public:
   PatternTest(Transport& transport, const Workspace& workspace)
@@ -55,40 +56,44 @@ class PatternTest {
         outgoing_(workspace.memory.data()),
         incoming_(outgoing_ + ranks_ * block_) {}
 
-  // A kernel reads the slots, as in a collective.
   void enqueue(size_t round) {
     const int rank = arena_.rank();
+    const size_t block = block_in(round);
     Words patterns;
     std::vector<Message> tick;
     std::vector<kernels::Piece> pieces;
     for (const int peer : arena_.neighbours()) {
-      const size_t offset = pieces.size() * block_;
+      const size_t offset = pieces.size() * block;
       std::byte* slot = arena_.slots(rank) + landing(peer, round);
-      append_pattern(patterns, block_, rank, peer, round);
-      tick.push_back({true, peer, outgoing_ + offset, block_, landing(rank, round)});
-      tick.push_back({false, peer, slot, block_});
-      pieces.push_back({slot, incoming_ + offset, block_});
+      append_pattern(patterns, block, rank, peer, round);
+      tick.push_back({true, peer, outgoing_ + offset, block, landing(rank, round)});
+      tick.push_back({false, peer, slot, block});
+      pieces.push_back({slot, incoming_ + offset, block});
     }
-    copy_and_wait(outgoing_, patterns.data());
+    copy_and_wait(outgoing_, patterns.data(), block);
     transport_.enqueue(tick, stream_);
     transport_.await_arrivals(stream_);
-    kernels::copy(pieces, {}, stream_);
+    if (round / kSlotsForEachSender % 2 == 0) return kernels::copy(pieces, {}, stream_);
+    for (const auto& [slot, target, bytes] : pieces) copy_async(target, slot, bytes, stream_);
   }
 
   // The first neighbour whose pattern has not arrived as it was sent.
   std::optional<int> garbled_sender(size_t round) const {
-    Words arrived((ranks_ - 1) * block_ / sizeof(uint64_t));
-    copy_and_wait(arrived.data(), incoming_);
+    const size_t block = block_in(round);
+    Words arrived((ranks_ - 1) * block / sizeof(uint64_t));
+    copy_and_wait(arrived.data(), incoming_, block);
     Words expected;
     for (const int peer : arena_.neighbours()) {
-      append_pattern(expected, block_, peer, arena_.rank(), round);
+      append_pattern(expected, block, peer, arena_.rank(), round);
     }
     const size_t same = std::ranges::mismatch(arrived, expected).in1 - arrived.begin();
     if (same == arrived.size()) return std::nullopt;
-    return arena_.neighbours()[same * sizeof(uint64_t) / block_];
+    return arena_.neighbours()[same * sizeof(uint64_t) / block];
   }
 
  private:
+  size_t block_in(size_t round) const { return round % 3 == 2 ? kAlignment : block_; }
+
   size_t landing(int sender, size_t round) const {
     const auto is_before = [&](int other) { return other < sender; };
     const size_t place =
@@ -96,8 +101,8 @@ class PatternTest {
     return (place * kSlotsForEachSender + round % kSlotsForEachSender) * stride_;
   }
 
-  void copy_and_wait(void* to, const void* from) const {
-    copy_async(to, from, (ranks_ - 1) * block_, stream_);
+  void copy_and_wait(void* to, const void* from, size_t block) const {
+    copy_async(to, from, (ranks_ - 1) * block, stream_);
     require_success(cudaStreamSynchronize(stream_), "copy a test pattern");
   }
 

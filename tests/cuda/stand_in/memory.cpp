@@ -196,6 +196,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (target != nullptr && target->device != own) {
     machine().enqueue_action(stream, "a copy to a peer",
                              [=] { write_to_peer(own, to, from, bytes); });
+  } else if (bytes <= machine().current().hardware.reads_host_early_up_to &&
+             bucketline::stand_in::is_pinned(from, bytes)) {
+    const std::string early(static_cast<const char*>(from), bytes);
+    machine().enqueue_action(stream, "a copy", [=] { std::memcpy(to, early.data(), bytes); });
   } else {
     machine().enqueue_action(stream, "a copy", [=] { std::memcpy(to, from, bytes); });
   }

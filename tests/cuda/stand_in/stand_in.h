@@ -52,6 +52,9 @@ struct Hardware {
   // Another GPU's copies into it are not seen until a wait flushes them, or the next one arrives.
   bool delays_remote_writes = false;
   bool can_flush = false;
+  // A copy of up to this many bytes reads pinned memory when it is enqueued, as if it were
+  // pageable.
+  size_t reads_host_early_up_to = 0;
 };
 
 // What one device was asked for since reset().
