@@ -86,9 +86,17 @@ def _without_nccl():
         bucketline.Communicator(gpu_transport="nccl").all_reduce(tensor)
 
 
+def _all_must_choose_one_known_transport():
+    with pytest.raises(ValueError, match=r"gpu_transport.*'peer'"):
+        bucketline.Communicator(gpu_transport="nvlink")
+    with pytest.raises(bucketline.MismatchError, match="gpu_transport"):
+        bucketline.Communicator(gpu_transport=("auto", "peer")[dist.get_rank()])
+
+
 def test_ranks_that_share_a_gpu():
     bodies = [_says_why_it_falls_back, _trains_like_stock_ddp, _bench_compares_with_gloo]
-    run_ranks(2, share_a_gpu, *bodies, _info_shows_the_paths, _without_nccl)
+    bodies += [_info_shows_the_paths, _all_must_choose_one_known_transport, _without_nccl]
+    run_ranks(2, share_a_gpu, *bodies)
 
 
 def _loses_rank_1():
