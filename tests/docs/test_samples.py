@@ -15,11 +15,16 @@ from manual import PAGES, ROOT, samples
 from ranks import run_python, run_ranks
 
 WALK_THROUGH = ROOT / "docs" / "will-it-help.md"
+COMMAND_LINE = ROOT / "docs" / "reference" / "cli.md"
 OTHERS = [page for page in PAGES if page != WALK_THROUGH]
 # The samples of frameworks.md run in tests/integrations.
 WITH_PYTHON = [page for page in OTHERS if samples(page.read_text()) and page.stem != "frameworks"]
 COMMAND = re.compile(r"^(?:\$ |  )?(?:torchrun .*-m )?bucketline (.*?)(?: +#.*)?$", re.MULTILINE)
-PAGE_OF = {"bench": "cli.md", "info": "cli.md", "simulate": "simulator.md"}
+COMMANDS = ("bench", "info", "simulate")
+
+
+def _name(page):
+    return str(page.relative_to(ROOT))
 
 
 def _run_samples(page, folder):
@@ -37,7 +42,7 @@ def _run_samples(page, folder):
         dist.barrier()
 
 
-@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=_name)
 def test_python_samples_run(page, tmp_path):
     run_ranks(2, _run_samples, page, tmp_path)
 
@@ -72,17 +77,18 @@ def test_the_walk_throughs_commands_read_what_its_samples_wrote(tmp_path, capsys
         assert re.match(r"On \d+ ranks, Bucketline ", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("page", ["simulator.md", WALK_THROUGH.name])
+@pytest.mark.parametrize("page", [COMMAND_LINE, WALK_THROUGH], ids=_name)
 def test_the_simulators_sample_shows_what_it_prints(page, capsys, monkeypatch):
-    """A sample that ends with `...` shows the beginning."""
-    (sample,) = samples((ROOT / "docs" / page).read_text(), "console")
+    """A line of `...` stands for lines that are left out."""
+    (sample,) = samples(page.read_text(), "console")
     monkeypatch.chdir(ROOT)
     assert main(shlex.split(COMMAND.match(sample)[1])) == 0
-    shown, is_cut, _ = sample.partition("\n")[2].partition("...\n")
-    assert capsys.readouterr().out[: len(shown) if is_cut else None] == shown
+    shown = sample.partition("\n")[2].split("...\n")
+    printed = capsys.readouterr().out
+    assert re.fullmatch(r"(?:.*\n)+".join(map(re.escape, shown)), printed), printed
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in PAGE_OF)], ids=" ".join)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=" ".join)
 def test_help_has_examples_that_parse(command, capsys):
     examples = COMMAND.findall(_help_of(command, capsys).partition("examples:")[2])
     assert len(examples) >= 2
@@ -90,15 +96,16 @@ def test_help_has_examples_that_parse(command, capsys):
         make_parser().parse_args(shlex.split(line))
 
 
-@pytest.mark.parametrize("command", PAGE_OF)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_in_the_manual(command, capsys):
     flag = r"(?<![\w-])--?[a-z][\w-]*"
     options = _help_of([command], capsys).partition("examples:")[0]
-    page = (ROOT / "docs" / PAGE_OF[command]).read_text()
-    assert set(re.findall(flag, options)) - set(re.findall(flag, page)) <= {"-h", "--help"}
+    introduction, *sections = COMMAND_LINE.read_text().split("\n## ")
+    (section,) = (each for each in sections if each.startswith(f"{command}\n"))
+    assert set(re.findall(flag, options)) - set(re.findall(flag, introduction + section)) <= {"-h"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=_name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -106,3 +113,20 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text())
+    assert set(map(_name, PAGES)) - set(linked) == {"README.md"}
+
+
+def test_pages_that_the_code_names_exist():
+    sources = [
+        path
+        for folder in ("bench", "csrc", "examples", "python", "tests")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")
+    ]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert named - set(map(_name, PAGES)) == set()

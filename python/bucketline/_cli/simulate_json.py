@@ -1,4 +1,4 @@
-"""The results of `bucketline simulate`, as JSON. docs/simulator.md lists the keys."""
+"""The results of `bucketline simulate`, as JSON. docs/reference/cli.md lists the keys."""
 
 from collections.abc import Callable
 from typing import Any

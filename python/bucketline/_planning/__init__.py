@@ -1,6 +1,6 @@
 """Profiles, planners and the simulator. Nothing here needs torch or the native core.
 
-Times are in seconds and sizes in bytes. docs/planning.md gives the model.
+Times are in seconds and sizes in bytes. docs/internals/planning.md gives the model.
 """
 
 from bucketline._planning.formats.profile_file import (

@@ -1,1 +1,1 @@
-"""The files that are read and written. docs/formats.md describes them."""
+"""The files that are read and written. docs/reference/formats.md describes them."""

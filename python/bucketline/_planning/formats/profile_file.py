@@ -1,4 +1,4 @@
-"""Profiles as versioned JSON. docs/formats.md describes the format."""
+"""Profiles as versioned JSON. docs/reference/formats.md describes the format."""
 
 import dataclasses
 import json

@@ -4,7 +4,7 @@ from bucketline._catalogue import CATALOGUE
 from bucketline._planning.model.network import Curve
 
 # Seconds of encoding and decoding for a byte of float32, with the hook's default error feedback.
-# Those of a CPU are rounded from docs/planning.md. A GPU's are assumed, from its memory's speed.
+# Those of a CPU are rounded measurements. A GPU's are assumed, from its memory's speed.
 _PER_BYTE = {
     "cpu": {"fp16": 0.35e-9, "bf16": 0.35e-9, "int8": 0.95e-9},
     "cuda": {"fp16": 4e-12, "bf16": 4e-12, "int8": 8e-12},
