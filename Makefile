@@ -74,7 +74,7 @@ format: $(SET_UP)
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: build
-	$(BIN)/python -m bench.experiments.scoreboard
+	$(BIN)/python -m bench
 
 # Needs clang++ with libFuzzer.
 fuzz: $(SET_UP)

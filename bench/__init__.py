@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the repository root, as `python -m bench.experiments.NAME`."""
+"""Benchmarks. `python -m bench` runs them, from the root of the repository."""

@@ -1,1 +1,1 @@
-"""The commands behind the manual's figures."""
+"""The measurements behind docs/performance.md."""

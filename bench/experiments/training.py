@@ -1,225 +1,191 @@
-"""Step times of replayed training on emulated hosts, against stock DDP and the simulator.
+"""Training steps with the hook, against stock DDP, tuned DDP and the simulator."""
 
-    python -m bench.experiments.training plans       auto, the hook bound, and DDP by bucket size
-    python -m bench.experiments.training pipeline    staleness and compression, as the link slows
-    python -m bench.experiments.training papers      the papers' plans, on links with added delay
-    python -m bench.experiments.training hosts       as plans, on 2 hosts with 4 ranks each
-    python -m bench.experiments.training overlap     overlap_forward, with clipping and an optimizer
+import statistics
+from collections.abc import Sequence
+from functools import partial
 
-It needs what bench.harness.cluster needs. With --output, training_plots can draw the result.
-"""
-
-import argparse
-import dataclasses
-import json
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
-
+from bench.experiments import plots
 from bench.harness.cluster import Cluster
-from bench.harness.replay_job import Case, measure
-from bench.harness.tables import Row, print_table
-from bench.workloads.scenarios import RANKS, Scenario, fit
-from bucketline._planning import PLAN_NAMES
+from bench.harness.ranks import LocalRanks
+from bench.harness.run import Run, cores
+from bench.harness.tables import MIB, Row
+from bench.harness.training_job import STOCK, TUNED, Job, Timing, Way, measure, ours
+from bench.workloads.scenarios import RANKS, RESNET, TRANSFORMER, Scenario, fit, scaled
+from bench.workloads.transformer import Transformer
 
-_TRACES = Path(__file__).parents[1] / "traces"
-_SHIPPED = sorted(_TRACES.glob("*.csv"))
-_BUCKET_CAPS_MB = (0.25, 1, 5, 25)
-
-Times = dict[str, float]  # in ms, by the name of the case
-
-
-class Experiment(NamedTuple):
-    cases: Callable[[Scenario, int, Path | None], dict[str, Case]]
-    row: Callable[[Scenario, Times], Row]
-    defaults: dict[str, Any]
-
-
-def _plans_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
-    cases = {
-        "auto": scenario.case("bucketline", steps, keep),
-        "no sending": scenario.case("ddp-silent", min(steps, 3), bucket_cap_mb=_BUCKET_CAPS_MB[0]),
-    }
-    for cap in _BUCKET_CAPS_MB:
-        # Naming DDP's default cap would take away its small first bucket.
-        options = {} if cap == 25 else {"bucket_cap_mb": cap}
-        cases[f"ddp {cap}"] = scenario.case("ddp", min(steps, 3), **options)
-    return cases
-
-
-def _plans_row(scenario: Scenario, times: Times) -> Row:
-    predicted = scenario.predict()
-    best_cap = min(_BUCKET_CAPS_MB, key=lambda cap: times[f"ddp {cap}"])
-    return {
-        "compute": scenario.compute * 1e3,
-        "no sending": times["no sending"],
-        "hook bound": predicted.hook_bound * 1e3,
-        "auto": times["auto"],
-        "auto predicted": predicted.step * 1e3,
-        "ddp": times["ddp 25"],
-        "ddp predicted": scenario.predict("ddp").step * 1e3,
-        "best ddp": times[f"ddp {best_cap}"],
-        "best cap": best_cap,
-        "auto/bound": times["auto"] / (predicted.hook_bound * 1e3),
-        "auto/best ddp": times["auto"] / times[f"ddp {best_cap}"],
-    }
-
-
-def _pipeline_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
-    return {
-        "ddp": scenario.case("ddp", min(steps, 3)),
-        "ddp fp16": scenario.case("ddp-fp16", min(steps, 3)),
-        "stale": scenario.case("bucketline", steps, keep, staleness=1),
-        "stale int8": scenario.case("bucketline", steps, keep, staleness=1, compression="int8"),
-    }
-
-
-def _pipeline_row(scenario: Scenario, times: Times) -> Row:
-    limit = max(scenario.compute, scenario.wire) * 1e3
-    return {
-        "compute": scenario.compute * 1e3,
-        "limit": limit,
-        **times,
-        "stale/limit": times["stale"] / limit,
-        "ddp/stale int8": times["ddp"] / times["stale int8"],
-        "ddp fp16/stale int8": times["ddp fp16"] / times["stale int8"],
-    }
-
-
-def _papers_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
-    # The papers plan layer by layer, so every layer gets a bucket of its own.
-    return {
-        name: scenario.case("bucketline", steps, keep, plan=name, bucket_cap_mb=1e-6)
-        for name in PLAN_NAMES
-    }
-
-
-def _papers_row(scenario: Scenario, times: Times) -> Row:
-    predicted = {f"{name} predicted": scenario.predict(name).step * 1e3 for name in PLAN_NAMES}
-    return {"hook bound": scenario.predict().hook_bound * 1e3, **times, **predicted}
-
-
-def _overlap_cases(scenario: Scenario, steps: int, keep: Path | None) -> dict[str, Case]:
-    cases = _plans_cases(scenario, steps, keep)
-    # These two run one after the other, since the machine's speed changes by the minute.
-    del cases["no sending"]
-    cases["no sending"] = scenario.case("ddp-in-step", 2 * steps, bucket_cap_mb=1)
-    cases["overlap"] = scenario.case("bucketline", 2 * steps, keep, overlap_forward=True)
-    return cases
-
-
-def _overlap_row(scenario: Scenario, times: Times) -> Row:
-    best = min(times[f"ddp {cap}"] for cap in _BUCKET_CAPS_MB)
-    # Clipping, the optimizer and DDP's copies take time that no hook can save.
-    rest = max(0.0, times["no sending"] / 1e3 - scenario.compute)
-    bound = scenario.predict(rest=rest, overlap_forward=True).forward_bound * 1e3
-    return {
-        "compute": scenario.compute * 1e3,
-        "no sending": times["no sending"],
-        "wire": scenario.wire * 1e3,
-        "forward bound": bound,
-        "overlap": times["overlap"],
-        "its prediction": times["overlap predicted"],
-        "plain hook": times["auto"],
-        "ddp": times["ddp 25"],
-        "best ddp": best,
-        "overlap/bound": times["overlap"] / bound,
-        "plain hook/overlap": times["auto"] / times["overlap"],
-        "best ddp/overlap": best / times["overlap"],
-    }
-
-
-_EXPERIMENTS = {
-    "overlap": Experiment(
-        _overlap_cases,
-        _overlap_row,
-        {"traces": _SHIPPED, "ratios": [1, 2], "max_gbit": 0.25, "parameters": 0},
-    ),
-    "plans": Experiment(_plans_cases, _plans_row, {"traces": _SHIPPED}),
-    "pipeline": Experiment(_pipeline_cases, _pipeline_row, {"ratios": [0.5, 1, 2, 4]}),
-    "papers": Experiment(
-        _papers_cases, _papers_row, {"ratios": [0.5], "delay_ms": 1, "max_gbit": 0.1}
-    ),
-    "hosts": Experiment(
-        _plans_cases, _plans_row, {"ratios": [2], "hosts": 2, "ranks_per_host": 4, "max_gbit": 0.2}
-    ),
+_MAX_COMPUTE = 0.2
+_OURS, _OVERLAP, _SILENT = "Ours", "With `overlap_forward`", "Sending nothing"
+_REAL_MODELS = {
+    "40 MiB in 48 parameters": partial(Transformer, width=512, layers=4),
+    "8 MiB in 600 parameters": partial(Transformer, width=64, layers=50),
 }
 
-
-def _run(
-    experiment: Experiment, scenarios: Sequence[Scenario], steps: int, keep: Path | None
-) -> list[Row]:
-    cases = [experiment.cases(scenario, steps, keep) for scenario in scenarios]
-    first = scenarios[0]
-    shape = [first.ranks_per_host] * (first.ranks // first.ranks_per_host)
-    with Cluster(shape, delay_ms=first.delay_ms) as cluster:
-        timings = iter(measure(cluster, [case for named in cases for case in named.values()]))
-    rows = []
-    for scenario, named in zip(scenarios, cases, strict=True):
-        times = {}
-        for name, timing in zip(named, timings, strict=False):
-            times[name] = timing.step * 1e3
-            if scenario.parameters is not None and timing.predicted is not None:
-                times[f"{name} predicted"] = timing.predicted * 1e3
-        rows.append(scenario.describe() | experiment.row(scenario, times))
-    return rows
+Timings = dict[str, Timing]
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"needs a number above 0; got {text}")
-    return float(text)
+def _replay_columns(scenario: Scenario) -> Row:
+    return {
+        "Trace": scenario.name,
+        "MiB": f"{scenario.bytes / MIB:.1f}",
+        "Wire / compute": f"{scenario.wire / scenario.compute:.2g}",
+    }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+def _against_ddp(timings: Timings) -> Row:
+    return {
+        STOCK: timings[STOCK].step,
+        TUNED: timings[TUNED].step,
+        "Its buckets, MiB": f"{timings[TUNED].bucket_cap_mb or 25:g}",
+        _OURS: timings[_OURS].step,
+        "Ours / tuned": timings[_OURS].step / timings[TUNED].step,
+    }
+
+
+def _processor_columns(timings: Timings) -> Row:
+    return {
+        "Processor, tuned": timings[TUNED].processor,
+        "Processor, ours": timings[_OURS].processor,
+    }
+
+
+def _hold_to_tuned_ddp(run: Run, rows: Sequence[Row]) -> None:
+    run.at_most("Ours / tuned DDP, worst case", 1.01, max(row["Ours / tuned"] for row in rows))
+
+
+def _hold_overlap_to_plain_hook(run: Run, results: Sequence[Timings]) -> None:
+    worst = max(timings[_OVERLAP].step / timings[_OURS].step for timings in results)
+    run.at_most("With `overlap_forward` / without, worst case", 1.02, worst)
+
+
+def on_one_host(run: Run) -> None:
+    ways = {
+        _SILENT: Way("silent"),
+        STOCK: Way(),
+        _OURS: ours(),
+        _OVERLAP: ours(overlap_forward=True),
+    }
+    turns = 3 * run.slow_rounds
+    results = measure(LocalRanks(2), [Job(make, ways, turns) for make in _REAL_MODELS.values()])
+    rows = [
+        {"Gradients": name, _SILENT: timings[_SILENT].step}
+        | _against_ddp(timings)
+        | _processor_columns(timings)
+        for name, timings in zip(_REAL_MODELS, results, strict=True)
+    ]
+    run.table("A transformer's step on 2 local ranks, in ms", rows)
+    _hold_to_tuned_ddp(run, rows)
+    _hold_overlap_to_plain_hook(run, results)
+
+
+def on_a_network(run: Run) -> None:
+    scenarios = [fit(path, ratio, _MAX_COMPUTE, 1) for path in run.traces for ratio in (0.5, 2)]
+    with Cluster(RANKS) as cluster:
+        jobs = [each.replayed({_OURS: ours()}, run.slow_rounds) for each in scenarios]
+        results = measure(cluster, jobs)
+    rows, errors = [], {"auto": [], "ddp": []}
+    for scenario, timings in zip(scenarios, results, strict=True):
+        bound = {"Hook bound": scenario.predict().hook_bound * 1e3}
+        rows.append(
+            _replay_columns(scenario) | bound | _against_ddp(timings) | _processor_columns(timings)
+        )
+        for plan, way in (("auto", _OURS), ("ddp", STOCK)):
+            errors[plan].append(abs(scenario.predict(plan).step * 1e3 / timings[way].step - 1))
+    run.table(f"A replayed step on {RANKS} hosts at 1 Gbit/s or less, in ms", rows)
+    run.table(
+        "The simulator's error in these cases, given only the trace and the link's rate",
+        [
+            {"Predicting": way, "Mean": f"{statistics.mean(own):.1%}", "Worst": f"{max(own):.1%}"}
+            for way, own in zip((_OURS, STOCK), errors.values(), strict=True)
+        ],
     )
-    experiments = parser.add_subparsers(dest="experiment", required=True)
-    for name, experiment in _EXPERIMENTS.items():
-        add = (options := experiments.add_parser(name)).add_argument
-        add("--traces", type=Path, nargs="+", default=[_TRACES / "transformer.csv"], metavar="CSV")
-        add("--ratios", type=_positive, nargs="+", default=[0.5, 1, 2], help="wire over compute")
-        add("--max-compute-ms", type=_positive, default=250, help="longer traces are sped up")
-        add("--max-gbit", type=_positive, default=1, help="gradients shrink to fit this link")
-        add("--delay-ms", type=int, default=0)
-        add("--hosts", type=int, choices=range(2, 17), default=RANKS, metavar="N")
-        add("--ranks-per-host", type=int, choices=range(1, 9), default=1, metavar="N")
-        add("--steps", type=int, choices=range(1, 101), default=5, metavar="N")
-        add("--parameters", type=int, metavar="N", help="train at least so many, with an optimizer")
-        add("--keep", type=Path, metavar="FOLDER", help="save the hook's profiles and timelines")
-        add("--output", type=Path, metavar="JSON")
-        options.set_defaults(**experiment.defaults)
-    arguments = parser.parse_args()
-    try:
-        scenarios = [
-            fit(
-                path,
-                ratio,
-                arguments.max_compute_ms / 1e3,
-                arguments.max_gbit,
-                arguments.delay_ms,
-                arguments.hosts * arguments.ranks_per_host,
-                arguments.ranks_per_host,
+    _hold_to_tuned_ddp(run, rows)
+
+
+def with_busy_cores(run: Run) -> None:
+    ways, turns = {_OURS: ours()}, 2 * run.slow_rounds
+    large = scaled(RESNET, 10, 128 * MIB, _MAX_COMPUTE)
+    small = scaled(RESNET, 0.5, 8 * MIB, _MAX_COMPUTE)
+    replays = {
+        "Replay, 128 MiB": large.replayed(ways, turns),
+        "Replay, 8 MiB in 600 parameters": small.trained(ways, turns, parameters=600),
+    }
+    real = {f"Real, {name}": Job(make, ways, turns, 10) for name, make in _REAL_MODELS.items()}
+    rows: list[Row] = []
+    for hosts, jobs in ((RANKS, replays), (2, real)):
+        with Cluster(hosts) as cluster:
+            results = measure(cluster, list(jobs.values()))
+        for (name, job), timings in zip(jobs.items(), results, strict=True):
+            load = timings[TUNED].processor / timings[TUNED].step / cores()
+            rows.append(
+                {"Model": name, "Hosts": hosts, "Gbit/s": f"{job.gbit:g}", "Load": f"{load:.0%}"}
+                | _against_ddp(timings)
+                | _processor_columns(timings)
             )
-            for path in arguments.traces
-            for ratio in arguments.ratios
-        ]
-        scenarios = [dataclasses.replace(s, parameters=arguments.parameters) for s in scenarios]
-        if arguments.keep is not None:
-            arguments.keep.mkdir(parents=True, exist_ok=True)
-        rows = _run(_EXPERIMENTS[arguments.experiment], scenarios, arguments.steps, arguments.keep)
-    except (OSError, RuntimeError, ValueError) as error:
-        print(f"training: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    print_table(rows)
-    if arguments.output is not None:
-        arguments.output.write_text(json.dumps(rows, indent=1))
-    return 0
+    run.table("A step with little processor time to spare, in ms", rows)
+    _hold_to_tuned_ddp(run, rows)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def overlap(run: Run) -> None:
+    fitted = partial(fit, max_compute=_MAX_COMPUTE, max_gbit=0.25)
+    balanced = [fitted(path, 1) for path in run.traces]
+    cases = [*((each, 0) for each in balanced), (fitted(RESNET, 1), 600), (fitted(RESNET, 2), 0)]
+    ways = {
+        _SILENT: Way("silent", {"bucket_cap_mb": 1}),
+        _OURS: ours(),
+        _OVERLAP: ours(overlap_forward=True),
+    }
+    with Cluster(RANKS) as cluster:
+        jobs = [scenario.trained(ways, run.slow_rounds, count) for scenario, count in cases]
+        results = measure(cluster, jobs)
+    rows, over_bound, errors = [], [], []
+    for (scenario, parameters), timings in zip(cases, results, strict=True):
+        # Clipping, the optimizer and DDP's copies take time that no hook can save.
+        rest = max(0.0, timings[_SILENT].step / 1e3 - scenario.compute)
+        bound = scenario.predict(rest=rest, overlap_forward=True).forward_bound * 1e3
+        step = timings[_OVERLAP].step
+        row = _replay_columns(scenario) | {"Forward bound": bound}
+        row["Trace"] += f", {parameters} parameters" if parameters else ""
+        row |= {way: timings[way].step for way in (STOCK, TUNED, _OURS, _OVERLAP)}
+        rows.append(row | {"Tuned / `overlap_forward`": timings[TUNED].step / step})
+        over_bound.append(step / bound)
+        errors.append(abs(timings[_OVERLAP].predicted / step - 1))
+    run.table(f"A replayed step with clipping and SGD on {RANKS} hosts, in ms", rows)
+    run.at_most("Step / forward bound at wire / compute 1, worst case", 1.08, max(over_bound[:-1]))
+    run.at_most("Step / forward bound at wire / compute 2", 1.03, over_bound[-1])
+    _hold_overlap_to_plain_hook(run, results)
+    run.at_most("Error of the hook's own prediction, worst case, in %", 5, 100 * max(errors))
+    steps = {
+        scenario.name: [timings[way].step for way in (STOCK, TUNED, _OURS, _OVERLAP)]
+        for scenario, timings in zip(balanced, results, strict=False)
+    }
+    run.plot("step-time", plots.step_time(steps, RANKS))
+
+
+def staleness(run: Run) -> None:
+    scenarios = [fit(TRANSFORMER, ratio, _MAX_COMPUTE, 0.5) for ratio in (1, 4)]
+    ways = {
+        STOCK: Way(),
+        "DDP's fp16 hook": Way("fp16"),
+        "int8": ours(compression="int8"),
+        "Staleness": ours(staleness=1),
+        "Both": ours(staleness=1, compression="int8"),
+    }
+    with Cluster(RANKS) as cluster:
+        jobs = [each.replayed(ways, run.slow_rounds, tunes_ddp=False) for each in scenarios]
+        results = measure(cluster, jobs)
+    rows = [
+        _replay_columns(scenario)
+        | {way: timing.step for way, timing in timings.items()}
+        | {"Stock / both": timings[STOCK].step / timings["Both"].step}
+        for scenario, timings in zip(scenarios, results, strict=True)
+    ]
+    run.table(f"A replayed step on {RANKS} hosts, in ms", rows)
+
+
+def on_shared_hosts(run: Run) -> None:
+    scenario = fit(TRANSFORMER, 2, _MAX_COMPUTE, 0.2, ranks=8, ranks_per_host=4)
+    with Cluster((4, 4)) as cluster:
+        (timings,) = measure(cluster, [scenario.replayed({_OURS: ours()}, run.slow_rounds)])
+    predicted = {"Ours, predicted": scenario.predict().step * 1e3}
+    row = _replay_columns(scenario) | _against_ddp(timings) | predicted
+    run.table(f"A replayed step on 2 hosts of 4 ranks at {scenario.gbit:g} Gbit/s, in ms", [row])

@@ -1,1 +1,1 @@
-"""What runs the experiments: an emulated cluster, and training replayed on it."""
+"""What runs the experiments, and prints their results."""

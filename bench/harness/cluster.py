@@ -3,7 +3,8 @@
     python -m bench.harness.cluster --ranks 4 --gbit 1 -- python -m bucketline bench all_reduce
     python -m bench.harness.cluster --hosts 3 1 --gbit 1 -- python -m bucketline bench all_reduce
 
-It needs root, iproute2 and util-linux; added delay needs Debian's vde-switch and vde-wirefilter.
+It needs iproute2, util-linux, and root or unprivileged user namespaces. Added delay also needs
+root, and Debian's vde-switch and vde-wirefilter.
 The namespaces have no names and no way out. Each lives only as long as a child process, so none
 is left behind, even by SIGKILL, and several clusters can run at once.
 """
@@ -18,9 +19,8 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from bench.harness.processes import child, wait_for_ranks
+from bench.harness.processes import child, run_all
 
 # The share of a link's rate that TCP's payload gets.
 PAYLOAD_SHARE = 1448 / 1514
@@ -29,6 +29,10 @@ _SWITCH_VARIABLE = "BENCH_CLUSTER_SWITCH"
 _HOST_VARIABLE = "GROUP_RANK"
 _SUBNET = "10.77.0"
 _MAX_RANKS = 250
+
+
+class UnavailableError(RuntimeError):
+    """This machine, or this user, lacks what a measurement needs."""
 
 
 class Cluster:
@@ -63,7 +67,7 @@ class Cluster:
         tools = ["ip", "tc", "nsenter", "unshare", "setpriv"]
         tools += ["vde_switch", "wirefilter"] if self._delay_ms else []
         if missing := [tool for tool in tools if shutil.which(tool) is None]:
-            raise RuntimeError(f"the emulated cluster needs {', '.join(missing)}")
+            raise UnavailableError(f"the emulated cluster needs {', '.join(missing)}")
         with self._resources:
             self._switch = self._new_namespace()
             _configure(self._switch, "ip", "link add switch up type bridge")
@@ -106,36 +110,25 @@ class Cluster:
         del places[count:]
         self._port += 1
         variables = {
-            **os.environ,
             "WORLD_SIZE": str(count),
             "MASTER_ADDR": _address(0),
             "MASTER_PORT": str(self._port),
             "GLOO_SOCKET_IFNAME": "eth0",
-            "OMP_NUM_THREADS": "1",
             # The store warns of every address that has no host name.
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             _SWITCH_VARIABLE: str(self._switch),
         }
-        with contextlib.ExitStack() as stack:
-            processes, outputs = [], []
-            for rank, number in enumerate(places):
-                own = {
-                    "RANK": str(rank),
-                    "LOCAL_RANK": str(rank - places.index(number)),
-                    "LOCAL_WORLD_SIZE": str(places.count(number)),
-                    _HOST_VARIABLE: str(number),
-                }
-                options: dict[str, Any] = {"env": {**variables, **own, **(environment or {})}}
-                if capture:
-                    options["stdout"] = stack.enter_context(tempfile.TemporaryFile("w+"))
-                    outputs.append(options["stdout"])
-                inside = _inside(self._hosts[number])
-                launch = child([*inside, *command], stdin=subprocess.DEVNULL, **options)
-                processes.append(stack.enter_context(launch))
-            wait_for_ranks(processes, timeout)
-            for output in outputs:
-                output.seek(0)
-            return [output.read() for output in outputs]
+        launches = []
+        for rank, number in enumerate(places):
+            own = {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank - places.index(number)),
+                "LOCAL_WORLD_SIZE": str(places.count(number)),
+                _HOST_VARIABLE: str(number),
+            }
+            inside = _inside(self._hosts[number])
+            launches.append(([*inside, *command], {**variables, **own, **(environment or {})}))
+        return run_all(launches, timeout, capture)
 
     def _new_namespace(self) -> int:
         """Returns the id of the process that keeps the namespace alive."""
@@ -145,7 +138,7 @@ class Cluster:
         assert holder.stdout is not None and holder.stderr is not None
         if not holder.stdout.readline():
             cause = holder.stderr.read().decode().strip()
-            raise RuntimeError(f"the emulated cluster needs root, to make namespaces: {cause}")
+            raise UnavailableError(f"the emulated cluster needs root or user namespaces ({cause})")
         return holder.pid
 
     def _connect(self, number: int) -> None:
@@ -195,6 +188,27 @@ class Cluster:
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         launch = child([*_inside(self._switch), *command], stdin=subprocess.PIPE, **quiet)
         self._resources.enter_context(launch)
+
+
+def wire_seconds(nbytes: float, gbit: float, hosts: int) -> float:
+    """The least time that an all-reduce needs on each host's link."""
+    return 2 * (hosts - 1) / hosts * nbytes * 8 / (gbit * 1e9 * PAYLOAD_SHARE)
+
+
+def gain_privileges() -> None:
+    """Lets a user who is not root make clusters, by restarting this program in a user namespace.
+
+    Where the system allows no such namespace, it only returns.
+    """
+    # Debian keeps tc where only root looks for programs.
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+
+    def may_unshare(*options: str) -> bool:
+        command = ["unshare", *options, "--net", "true"]
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    if shutil.which("unshare") and not may_unshare() and may_unshare("--map-root-user"):
+        os.execvp("unshare", ["unshare", "--map-root-user", sys.executable, *sys.orig_argv[1:]])
 
 
 def set_own_rate(gbit: float | None) -> None:
@@ -256,6 +270,7 @@ def main() -> int:
     parser.add_argument("--delay-ms", type=int, default=0, help="from one host to another")
     parser.add_argument("command", nargs="+", help="what each rank runs")
     arguments = parser.parse_args()
+    gain_privileges()
     try:
         with Cluster(
             arguments.hosts or arguments.ranks, arguments.gbit, arguments.delay_ms

@@ -4,9 +4,18 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+ROOT = Path(__file__).parents[2]
+PATIENCE_SECONDS = 900
+
+# A command, and the variables that it gets beside this process's.
+Launch = tuple[Sequence[str], Mapping[str, str]]
 
 
 @contextlib.contextmanager
@@ -23,7 +32,36 @@ def child(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[
             process.wait()
 
 
-def wait_for_ranks(ranks: Sequence["subprocess.Popen[bytes]"], timeout: float) -> None:
+def run_all(
+    launches: Sequence[Launch], timeout: float = PATIENCE_SECONDS, capture: bool = False
+) -> list[str]:
+    """Runs the ranks at once, each on one thread. With `capture`, returns what each printed."""
+    with contextlib.ExitStack() as stack:
+        processes, outputs = [], []
+        for command, variables in launches:
+            if capture:
+                outputs.append(stack.enter_context(tempfile.TemporaryFile("w+")))
+            launch = child(
+                command,
+                env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=outputs[-1] if capture else None,
+            )
+            processes.append(stack.enter_context(launch))
+        try:
+            _wait_for_ranks(processes, timeout)
+        except RuntimeError:
+            sys.stderr.write("".join(map(_text_of, outputs)))
+            raise
+        return [_text_of(output) for output in outputs]
+
+
+def _text_of(file: IO[str]) -> str:
+    file.seek(0)
+    return file.read()
+
+
+def _wait_for_ranks(ranks: Sequence["subprocess.Popen[bytes]"], timeout: float) -> None:
     """Raises RuntimeError as soon as one fails, since the others would wait for it."""
     deadline = time.monotonic() + timeout
     while True:

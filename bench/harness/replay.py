@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from bucketline._planning.formats.trace_file import Layer
@@ -38,6 +39,16 @@ class Replay(nn.Module):
         self._step = 0
         self._overrun = 0.0
 
+    @classmethod
+    def calibrated(cls, layers: Sequence[Layer], rank: int) -> "Replay":
+        return cls(layers, rank, _layer_overhead(tuple(layer.backward for layer in layers)))
+
+    def step(self, wrapped: nn.Module) -> float:
+        """Runs one step through the DDP module around it, and returns how long that took."""
+        start = time.perf_counter()
+        wrapped(torch.zeros((), requires_grad=True)).backward()
+        return time.perf_counter() - start
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         end = time.perf_counter() + sum(layer.forward for layer, _ in self._layers)
         self._step, self._overrun = self._step + 1, 0.0
@@ -55,10 +66,10 @@ class Replay(nn.Module):
             weight.grad.numpy()[0] = _mark(self._step, self._rank)
         self._sleep_until(end)
 
-    def check(self, world_size: int, staleness: int = 0, tolerance: float = 1e-5) -> None:
+    def check(self, staleness: int = 0, is_compressed: bool = False) -> None:
         """Raises RuntimeError unless every gradient holds the ranks' average mark."""
-        step = self._step - staleness
-        expected = statistics.mean(_mark(step, rank) for rank in range(world_size))
+        step, tolerance = self._step - staleness, 0.1 if is_compressed else 1e-5
+        expected = statistics.mean(_mark(step, rank) for rank in range(dist.get_world_size()))
         for layer, weight in self._layers:
             if weight.numel() and not abs(weight.grad[0].item() - expected) <= tolerance:
                 found = weight.grad[0].item()
@@ -70,15 +81,8 @@ class Replay(nn.Module):
         self._overrun = time.perf_counter() - end
 
 
-def step(model: nn.Module) -> float:
-    """Runs one step of a replay, or of a DDP around one, and returns how long it took."""
-    start = time.perf_counter()
-    model(torch.zeros((), requires_grad=True)).backward()
-    return time.perf_counter() - start
-
-
 @functools.cache
-def measure_layer_overhead(backward_times: tuple[float, ...]) -> float:
+def _layer_overhead(backward_times: tuple[float, ...]) -> float:
     """By how much a layer overruns without DDP. The least seen, so that no replay runs short."""
     model = Replay([Layer("layer", 0.0, seconds, 4) for seconds in backward_times], rank=0)
     passes = []

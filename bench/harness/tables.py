@@ -1,20 +1,35 @@
-"""Prints results as Markdown tables."""
+"""Results as Markdown tables."""
 
 from collections.abc import Sequence
 
 Row = dict[str, str | int | float]
 
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    """The first row's keys are the columns. Those that hold words are aligned left."""
+    columns = []
+    for key in rows[0]:
+        cells = [_cell(row[key]) for row in rows]
+        has_words = any(cell[:1].isalpha() or cell.startswith("`") for cell in cells)
+        width = max(3, len(key), *map(len, cells))
+        pad, rule = (str.ljust, "-") if has_words else (str.rjust, ":")
+        columns.append([pad(text, width) for text in (key, rule.rjust(width, "-"), *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
 
 def print_table(rows: Sequence[Row]) -> None:
-    """The first row's keys are the columns."""
-    lines = [list(rows[0]), *([_cell(row[key]) for key in rows[0]] for row in rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * (width - 1) + ":" for width in widths])
-    for line in lines:
-        print("| " + " | ".join(map(str.rjust, line, widths)) + " |")
+    print(format_table(rows))
+
+
+def size_label(nbytes: int) -> str:
+    unit, name = max(each for each in [(1, "B"), (KIB, "KiB"), (MIB, "MiB")] if each[0] <= nbytes)
+    return f"{nbytes / unit:.4g} {name}"
 
 
 def _cell(value: str | int | float) -> str:
     if isinstance(value, float):
-        return f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+        decimals = 3 if abs(value) < 2 else 2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0
+        return f"{value:,.{decimals}f}"
     return str(value)

@@ -99,7 +99,7 @@ class TrainedReplay(nn.Sequential):
         self._steps += 1
         return time.perf_counter() - start
 
-    def check(self) -> None:
+    def check(self, staleness: int = 0, is_compressed: bool = False) -> None:
         """Raises RuntimeError unless each step gave every element the same clipped gradient."""
         weights = torch.cat([each.detach() for each in self.parameters()])
         expected = torch.zeros(())

@@ -1,6 +1,5 @@
 """Two small models that learn from real data, with hyperparameters that suit exact training."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ class Learner:
     optimizer: torch.optim.Optimizer
     schedule: torch.optim.lr_scheduler.LRScheduler
     training_loss: Callable[[nn.Module], torch.Tensor]  # of this rank's next batch
-    evaluate: Callable[[], dict[str, float]]  # on held-out data
+    held_out_loss: Callable[[], torch.Tensor]
 
 
 def _own_seed(seed: int) -> int:
@@ -30,13 +29,13 @@ def language_model(seed: int, steps: int = 500, rate: float = 3e-3) -> Learner:
     """The example's transformer, made small, with AdamW."""
     torch.manual_seed(seed)
     model, text = LanguageModel(width=64, layers=2), Text(None, torch.device("cpu"))
-    batches = text.batches(4, _own_seed(seed))
+    batches = text.batches(16 // dist.get_world_size(), _own_seed(seed))
     return Learner(
         model,
         steps,
         *make_optimizer(model, steps, rate),
         training_loss=lambda ddp: ddp(next(batches)),
-        evaluate=lambda: {"loss": model(text.held_out).item()},
+        held_out_loss=lambda: model(text.held_out),
     )
 
 
@@ -60,23 +59,20 @@ def digits(seed: int, steps: int = 300) -> Learner:
 
     def batches() -> Iterator[torch.Tensor]:
         generator = torch.Generator().manual_seed(_own_seed(seed))
+        shape = (64 // dist.get_world_size(),)
         while True:
-            yield training[torch.randint(len(training), (16,), generator=generator)]
+            yield training[torch.randint(len(training), shape, generator=generator)]
 
     def training_loss(ddp: nn.Module) -> torch.Tensor:
         chosen = next(stream)
         return functional.cross_entropy(ddp(images[chosen]), labels[chosen])
 
-    def evaluate() -> dict[str, float]:
-        logits = model(images[held_out])
-        return {
-            "loss": functional.cross_entropy(logits, labels[held_out]).item(),
-            "accuracy": (logits.argmax(1) == labels[held_out]).float().mean().item(),
-        }
+    def held_out_loss() -> torch.Tensor:
+        return functional.cross_entropy(model(images[held_out]), labels[held_out])
 
     stream = batches()
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    return Learner(model, steps, optimizer, schedule, training_loss, evaluate)
+    return Learner(model, steps, optimizer, schedule, training_loss, held_out_loss)
 
 
 def predict_weights(learner: Learner) -> None:
@@ -100,10 +96,3 @@ def predict_weights(learner: Learner) -> None:
 
     learner.optimizer.register_step_pre_hook(go_back)
     learner.optimizer.register_step_post_hook(look_ahead)
-
-
-LEARNERS: dict[str, Callable[[int], Learner]] = {
-    "lm": language_model,
-    "lm-low-rate": functools.partial(language_model, rate=1e-3),
-    "digits": digits,
-}

@@ -2,17 +2,23 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.harness.cluster import PAYLOAD_SHARE
-from bench.harness.replay_job import Case
+from bench.harness.cluster import PAYLOAD_SHARE, wire_seconds
+from bench.harness.replay import Replay
+from bench.harness.trained_replay import TrainedReplay
+from bench.harness.training_job import Job, Way
 from bucketline._planning import Prediction, make_plan, predict
 from bucketline._planning.formats.trace_file import Layer, load_layers, workload_of
 from bucketline._planning.model.links import Link, link_network
 
 RANKS = 4
+TRANSFORMER, RESNET, LSTM = SHIPPED_TRACES = [
+    Path(__file__).parents[1] / "traces" / f"{name}.csv"
+    for name in ("transformer", "resnet", "lstm")
+]
 # What `bucketline simulate` assumes of a link whose latency is not given.
 _LATENCY_US = 25
 
@@ -22,28 +28,30 @@ class Scenario:
     name: str
     layers: list[Layer]
     gbit: float
-    time_scale: float = 1.0
-    byte_scale: float = 1.0
-    delay_ms: int = 0
     ranks: int = RANKS
     ranks_per_host: int = 1
-    parameters: int | None = None  # as in a Case
+    delay_ms: int = 0
 
-    @cached_property
+    @property
+    def bytes(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
+
+    @property
     def compute(self) -> float:
         return sum(layer.forward + layer.backward for layer in self.layers)
 
-    @cached_property
+    @property
     def wire(self) -> float:
         """Under a flat ring."""
-        return _wire_seconds(self.layers, self.gbit, self.ranks)
+        return wire_seconds(self.bytes, self.gbit, self.ranks)
 
-    def case(self, wrapper: str, steps: int, keep: Path | None = None, **options: Any) -> Case:
-        label = "-".join(
-            [self.name, f"{self.wire / self.compute:.2g}", *map(str, options.values())]
-        )
-        stem = keep and keep / label
-        return Case(self.layers, self.gbit, wrapper, options, steps, stem, self.parameters)
+    def replayed(self, ways: dict[str, Way], turns: int, tunes_ddp: bool = True) -> Job:
+        return Job(partial(Replay.calibrated, self.layers), ways, turns, self.gbit, tunes_ddp)
+
+    def trained(self, ways: dict[str, Way], turns: int, parameters: int = 0) -> Job:
+        """With clipping and an optimizer, and at least so many parameters."""
+        make = partial(TrainedReplay, self.layers, parameters=parameters)
+        return Job(make, ways, turns, self.gbit)
 
     def predict(self, plan: str = "auto", rest: float = 0.0, **options: Any) -> Prediction:
         """What the simulator says, given the trace, the link and the time outside the layers."""
@@ -52,45 +60,24 @@ class Scenario:
         network = link_network(self.ranks, link, self.ranks_per_host)
         return predict(workload, network, make_plan(workload, network, plan, lanes=2, **options))
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "trace": self.name,
-            "time scale": self.time_scale,
-            "byte scale": self.byte_scale,
-            "Gbit/s": self.gbit,
-            "wire/compute": self.wire / self.compute,
-        }
+
+def scaled(path: Path, gbit: float, nbytes: float, max_compute: float, **cluster: int) -> Scenario:
+    """The trace with so many bytes of gradients, sped up if it is longer than `max_compute`."""
+    whole = Scenario(path.stem, load_layers(path), gbit)
+    time_scale, byte_scale = min(1.0, max_compute / whole.compute), nbytes / whole.bytes
+    layers = [
+        Layer(name, forward * time_scale, backward * time_scale, 4 * round(size * byte_scale / 4))
+        for name, forward, backward, size, _ in whole.layers
+    ]
+    return Scenario(path.stem, layers, gbit, **cluster)
 
 
-def fit(
-    path: Path,
-    ratio: float,
-    max_compute: float,
-    max_gbit: float,
-    delay_ms: int = 0,
-    ranks: int = RANKS,
-    ranks_per_host: int = 1,
-) -> Scenario:
+def fit(path: Path, ratio: float, max_compute: float, max_gbit: float, **cluster: int) -> Scenario:
     """The link on which the wire takes `ratio` times as long as compute.
 
-    A trace longer than `max_compute` is sped up, and its gradients shrink if they would need a link
-    faster than `max_gbit`.
+    The gradients shrink if they would need a link faster than `max_gbit`.
     """
-    layers = load_layers(path)
-    compute = sum(layer.forward + layer.backward for layer in layers)
-    time_scale = min(1.0, max_compute / compute)
-    gbit = _wire_seconds(layers, 1.0, ranks) / (ratio * compute * time_scale)
-    byte_scale = min(1.0, max_gbit / gbit)
-    scaled = [
-        Layer(name, forward * time_scale, backward * time_scale, 4 * round(size * byte_scale / 4))
-        for name, forward, backward, size, _ in layers
-    ]
-    gbit = min(gbit, max_gbit)
-    return Scenario(
-        path.stem, scaled, gbit, time_scale, byte_scale, delay_ms, ranks, ranks_per_host
-    )
-
-
-def _wire_seconds(layers: list[Layer], gbit: float, ranks: int) -> float:
-    sent = 2 * (ranks - 1) / ranks * sum(layer.bytes for layer in layers)
-    return sent * 8 / (gbit * 1e9 * PAYLOAD_SHARE)
+    whole = Scenario(path.stem, load_layers(path), 1.0, **cluster)
+    gbit = whole.wire / (ratio * min(whole.compute, max_compute))
+    nbytes = whole.bytes * min(1.0, max_gbit / gbit)
+    return scaled(path, min(gbit, max_gbit), nbytes, max_compute, **cluster)

@@ -26,11 +26,11 @@ def replay_with_and_without_reducing():
         ddp = DistributedDataParallel(model, bucket_cap_mb=1e-6, gradient_as_bucket_view=True)
         if hook is not None:
             ddp.register_comm_hook(None, hook)
-        seconds.append([replay.step(ddp) for _ in range(3)][-1])
+        seconds.append([model.step(ddp) for _ in range(3)][-1])
         if hook is None:
-            model.check(world_size=2)
+            model.check()
         with pytest.raises(RuntimeError, match="the gradient of a is"):
-            model.check(world_size=2, staleness=int(hook is None))
+            model.check(staleness=int(hook is None))
     return seconds
 
 

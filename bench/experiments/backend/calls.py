@@ -8,9 +8,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+Case = tuple[str, int]  # a call and its size
+
 _BATCHES = 3
 _BYTES_A_BATCH = 2 << 20
-_MOST_REPEATS = 20
+_MOST_REPEATS = 10
 
 
 def slowest_time(call: Callable[[], object], repeats: int) -> float:
@@ -32,7 +34,7 @@ def _there_and_back(tensor: torch.Tensor, rank: int) -> None:
         call(tensor, rank ^ 1)
 
 
-def time_calls(sizes: Sequence[int]) -> tuple[dict[str, float], dict[str, float]]:
+def time_calls(sizes: Sequence[int]) -> tuple[dict[Case, float], dict[Case, float]]:
     """Returns the seconds of each case, and a checksum of its result."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     seconds, checksums = {}, {}
@@ -58,6 +60,6 @@ def time_calls(sizes: Sequence[int]) -> tuple[dict[str, float], dict[str, float]
             whole.fill_(rank + 1)
             share.fill_(-rank - 1)
             call()
-            checksums[f"{name} {size}"] = result.sum().item()
-            seconds[f"{name} {size}"] = slowest_time(call, repeats)
+            checksums[name, size] = result.sum().item()
+            seconds[name, size] = slowest_time(call, repeats)
     return seconds, checksums

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from mpi4py import MPI
 
-from bench.experiments.scoreboard.serving import Arena, Case, Trial, serve
+from bench.harness.teams.serving import Arena, Case, Trial, serve
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A rank's side of the scoreboard. It also runs in the MPIs' environments, so it needs no torch."""
+"""A rank's side of a race. It also runs in the MPIs' environments, so it needs no torch."""
 
 import json
 import socket
@@ -31,7 +31,7 @@ class Arena:
 
 
 def serve(path: str, rank: int, prepare: Callable[[Case], Trial]) -> None:
-    """Times the cases that the scoreboard sends. In between, the rank sleeps on its socket."""
+    """Times the cases that its team is sent. In between, the rank sleeps on its socket."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(path)
         stream = connection.makefile("rw")
@@ -44,9 +44,10 @@ def serve(path: str, rank: int, prepare: Callable[[Case], Trial]) -> None:
             for _ in range(case["calls"] // 2):
                 call()
             barrier()
-            start = time.perf_counter()
+            start, processor_start = time.perf_counter(), time.process_time()
             for _ in range(case["calls"]):
                 call()
             seconds = (time.perf_counter() - start) / case["calls"]
+            processor = (time.process_time() - processor_start) / case["calls"]
             barrier()
-            print(json.dumps([seconds, right]), file=stream, flush=True)
+            print(json.dumps([seconds, processor, right]), file=stream, flush=True)

@@ -1,0 +1,99 @@
+"""Measures and prints every table of docs/performance.md, and draws its plots."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from bench.experiments import backend, collectives, convergence, papers, training
+from bench.harness import page
+from bench.harness.cluster import UnavailableError, gain_privileges
+from bench.harness.processes import ROOT, run_all
+from bench.harness.run import ROUNDS, Run
+from bench.workloads.scenarios import SHIPPED_TRACES
+from examples.train_lm import positive
+
+Section = Callable[[Run], None]
+
+
+def _command(module: str, *arguments: str) -> Section:
+    """A section that is a program of its own, which prints Markdown."""
+    command = [sys.executable, "-m", f"bench.experiments.{module}", *arguments]
+    return lambda run: run.say(run_all([(command, {})], capture=True)[0].strip())
+
+
+SECTIONS: dict[str, Section] = {
+    "local-training": training.on_one_host,
+    "hook": training.on_a_network,
+    "busy-cores": training.with_busy_cores,
+    "overlap": training.overlap,
+    "staleness": training.staleness,
+    "race": convergence.race,
+    "learning": convergence.learning,
+    "hosts": collectives.on_shared_hosts,
+    "hosts-training": training.on_shared_hosts,
+    "mpi": collectives.against_mpi,
+    "types": collectives.dtypes_and_lists,
+    "crowded": collectives.crowded,
+    "tcp": collectives.over_tcp,
+    "backend": backend.on_one_host,
+    "backend-links": backend.on_a_network,
+    "advice": _command("advice"),
+    "faults": _command("soak", "--faults=100", "--kinds", "kill", "stop", "mismatch", "ctrl-c"),
+    "pipelining": papers.linear_pipelining,
+    "merging-simulated": papers.merging_simulated,
+    "merging": papers.merging,
+}
+
+
+def run_sections(sections: Mapping[str, Section], run: Run, page_path: Path | None) -> int:
+    """Goes on past a section that fails or cannot run here. Returns the exit status."""
+    outcomes = {}
+    for name, section in sections.items():
+        print(f"\n## {name}", flush=True)
+        start = time.monotonic()
+        try:
+            markdown = run.measure(name, section)
+            if page_path is not None:
+                page.replace_section(page_path, name, markdown)
+            outcomes[name] = f"ran in {time.monotonic() - start:.0f} s"
+            outcomes[name] += f", and missed {run.missed} of its targets" if run.missed else ""
+        except UnavailableError as error:
+            outcomes[name] = f"skipped, since {error}"
+        except Exception as error:
+            traceback.print_exc()
+            outcomes[name] = f"FAILED: {error}"
+        print(f"\n{name}: {outcomes[name]}", flush=True)
+    print("\n## Summary\n", *(f"- {name}: {text}" for name, text in outcomes.items()), sep="\n")
+    return int(any(text.startswith("FAILED") for text in outcomes.values()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=SECTIONS, metavar="SECTION", help=", ".join(SECTIONS))
+    add("--traces", type=Path, nargs="+", metavar="CSV", help="for hook and overlap to replay")
+    add("--rounds", type=positive, help=f"more take longer, and are steadier (default: {ROUNDS})")
+    add("--publish", action="store_true", help="write the tables and plots into docs/")
+    arguments = parser.parse_args()
+    if arguments.publish and (arguments.traces or arguments.rounds):
+        parser.error("--publish takes neither --traces nor --rounds, since the page states both")
+    if missing := [path for path in arguments.traces or () if not path.is_file()]:
+        parser.error(f"there is no trace {missing[0]}")
+    gain_privileges()
+    run = Run(
+        traces=arguments.traces or SHIPPED_TRACES,
+        rounds=arguments.rounds or ROUNDS,
+        plots=ROOT / ("docs" if arguments.publish else "build") / "plots",
+    )
+    sections = {name: SECTIONS[name] for name in arguments.only or SECTIONS}
+    try:
+        return run_sections(sections, run, page.PATH if arguments.publish else None)
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
