@@ -7,11 +7,15 @@ BUILD_DIR := build/dev
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
+RUNNABLE := .venv/runnable
 SET_UP := .venv/set-up
 DOCTEST := build/doctest/fetched
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Most of torch is never imported, so compiling it beforehand would be wasted.
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
 	-DBUCKETLINE_TESTS=ON -DBUCKETLINE_STRICT=$(STRICT)
+WITH_PYTHON = -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
 FUZZ_SECONDS ?= 60
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1
@@ -24,10 +28,14 @@ build: configure
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target extensions
 	$(BIN)/cmake --install $(BUILD_DIR) --prefix python
 
-$(SET_UP): requirements-dev.txt constraints.txt pyproject.toml
+$(RUNNABLE): requirements.txt constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps -e . --config-settings=wheel.cmake=false
+	$(INSTALL) -r requirements.txt
+	$(INSTALL) --no-build-isolation --no-deps -e . --config-settings=wheel.cmake=false
+	touch $@
+
+$(SET_UP): $(RUNNABLE) requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
 # The native tests' framework: the system's, or else Debian's package, unpacked here without root.
@@ -40,16 +48,21 @@ $(DOCTEST):
 	touch $@
 
 configure: $(SET_UP)
-	$(CONFIGURE) -B $(BUILD_DIR) -DPython_EXECUTABLE=$(BIN)/python \
-		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+	$(CONFIGURE) -B $(BUILD_DIR) $(WITH_PYTHON)
 
 # The table from which Python knows the algorithms and codecs.
 catalogue: configure
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target print_catalogue
 	$(BUILD_DIR)/csrc/print_catalogue > python/bucketline/_catalogue.json
 
-demo: build
-	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_lm.py --compare
+# It builds the GPU path only where there is a GPU, and only for that one.
+demo: GPU = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo AUTO || echo OFF)
+demo: $(RUNNABLE)
+	CUDAARCHS=native $(CONFIGURE) -B build/demo $(WITH_PYTHON) -DBUCKETLINE_TESTS=OFF \
+		-DBUCKETLINE_CUDA=$(GPU)
+	$(BIN)/cmake --build build/demo -j $(JOBS) --target extensions
+	$(BIN)/cmake --install build/demo --prefix python
+	$(BIN)/python -m bench.demo
 
 test: $(DOCTEST) build sanitized
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS)

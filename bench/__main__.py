@@ -7,22 +7,15 @@ import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from bench.experiments import backend, collectives, convergence, papers, training
+from bench.experiments import advice, backend, collectives, convergence, faults, papers, training
 from bench.harness import page
 from bench.harness.cluster import UnavailableError, gain_privileges
-from bench.harness.processes import ROOT, run_all
+from bench.harness.processes import ROOT
 from bench.harness.run import ROUNDS, Run
 from bench.workloads.scenarios import SHIPPED_TRACES
 from examples.train_lm import positive
 
 Section = Callable[[Run], None]
-
-
-def _command(module: str, *arguments: str) -> Section:
-    """A section that is a program of its own, which prints Markdown."""
-    command = [sys.executable, "-m", f"bench.experiments.{module}", *arguments]
-    return lambda run: run.say(run_all([(command, {})], capture=True)[0].strip())
-
 
 SECTIONS: dict[str, Section] = {
     "local-training": training.on_one_host,
@@ -40,8 +33,8 @@ SECTIONS: dict[str, Section] = {
     "tcp": collectives.over_tcp,
     "backend": backend.on_one_host,
     "backend-links": backend.on_a_network,
-    "advice": _command("advice"),
-    "faults": _command("soak", "--faults=100", "--kinds", "kill", "stop", "mismatch", "ctrl-c"),
+    "advice": advice.followed,
+    "faults": faults.soak,
     "pipelining": papers.linear_pipelining,
     "merging-simulated": papers.merging_simulated,
     "merging": papers.merging,

@@ -10,8 +10,8 @@ from bench.harness.ranks import LocalRanks
 from bench.harness.run import Run, cores
 from bench.harness.tables import MIB, Row
 from bench.harness.training_job import STOCK, TUNED, Job, Timing, Way, measure, ours
+from bench.workloads.real_models import Transformer
 from bench.workloads.scenarios import RANKS, RESNET, TRANSFORMER, Scenario, fit, scaled
-from bench.workloads.transformer import Transformer
 
 _MAX_COMPUTE = 0.2
 _OURS, _OVERLAP, _SILENT = "Ours", "With `overlap_forward`", "Sending nothing"

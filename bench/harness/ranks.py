@@ -13,6 +13,9 @@ from bench.harness.processes import run_all
 
 Result = TypeVar("Result")
 
+# Or glibc returns the gradients' memory after each step in some runs, and keeps it in others.
+_STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+
 
 class LocalRanks:
     """Like a cluster of one host, but it needs no privileges."""
@@ -36,7 +39,7 @@ def on_ranks(
     """Returns each rank's result. With `in_group`, the ranks first make a Gloo process group."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments, in_group)))
-        hosts.run([sys.executable, "-m", __name__, folder])
+        hosts.run([sys.executable, "-m", __name__, folder], environment=_STEADY_MALLOC)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(hosts.ranks)]
 
 

@@ -19,10 +19,6 @@ def format_table(rows: Sequence[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def print_table(rows: Sequence[Row]) -> None:
-    print(format_table(rows))
-
-
 def size_label(nbytes: int) -> str:
     unit, name = max(each for each in [(1, "B"), (KIB, "KiB"), (MIB, "MiB")] if each[0] <= nbytes)
     return f"{nbytes / unit:.4g} {name}"

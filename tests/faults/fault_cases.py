@@ -1,6 +1,6 @@
 """What the fault tests share. Five ranks, so that some are not the culprit's neighbours.
 
-The one-second limits are checked on a pretended clock in tests/native, and measured by the soak.
+The one-second limits are checked on a pretended clock in tests/native, and measured in bench/.
 """
 
 import os

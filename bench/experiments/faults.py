@@ -1,12 +1,8 @@
 """Kills or stops random ranks at random moments, and checks what the other ranks make of it.
 
-    python -m bench.experiments.soak --faults 1000
-    python -m bench.experiments.soak --faults 200 --kinds mismatch ctrl-c
-
 Each fault gets a job of its own on this machine, with random size, transport and collectives.
 """
 
-import argparse
 import concurrent.futures
 import dataclasses
 import itertools
@@ -15,10 +11,9 @@ import os
 import random
 import signal
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import cast
@@ -27,11 +22,15 @@ import torch
 import torch.distributed as dist
 
 import bucketline
+from bench.harness.ranks import LocalRanks, on_ranks
+from bench.harness.run import Run
+from bench.harness.tables import Row
 from bucketline._microbenchmark.job import group_over
 from bucketline._options import HOST_ALGORITHMS
 
 _TIMEOUT = 1.5
 _HANG_SECONDS = 30.0
+_FAULTS_A_ROUND, _JOBS_AT_ONCE = 8, 6
 # The signal that causes each fault, and what the other ranks must raise.
 _FAULTS = {
     "kill": (signal.SIGKILL, "PeerError"),
@@ -90,10 +89,10 @@ def _rank(pipe: Connection, store: str, rank: int, size: int, transport: str, se
                 os._exit(0)
 
 
-def _inject(kinds: Sequence[str], seed: int) -> Outcome:
+def _inject(seed: int) -> Outcome:
     chance, context = random.Random(seed), multiprocessing.get_context("fork")
     size, transport = chance.randint(5, 6), chance.choice(("shm", "tcp"))
-    victim, fault = chance.randrange(size), chance.choice(kinds)
+    victim, fault = chance.randrange(size), chance.choice(list(_FAULTS))
     cause, expected = _FAULTS[fault]
     pipes, processes = [], []
     with tempfile.TemporaryDirectory() as folder:
@@ -139,48 +138,24 @@ def _inject(kinds: Sequence[str], seed: int) -> Outcome:
                 process.join()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--kinds", nargs="+", choices=_FAULTS, default=["kill", "stop"])
-    parser.add_argument("--jobs", type=int, default=6, help="how many run at once")
-    parser.add_argument("--seed", type=int, default=0, help="of the first fault")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    seeds = range(arguments.seed, arguments.seed + arguments.faults)
-    outcomes = []
+def _inject_all(faults: int) -> list[Outcome]:
     context = multiprocessing.get_context("fork")
-    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
-        for outcome in pool.map(partial(_inject, arguments.kinds), seeds):
-            outcomes.append(outcome)
-            for problem in outcome.problems:
-                print(problem, flush=True)
-            if sys.stderr.isatty():
-                print(f"{len(outcomes)} of {len(seeds)}", end="\r", file=sys.stderr)
+    with concurrent.futures.ProcessPoolExecutor(_JOBS_AT_ONCE, context) as pool:
+        return list(pool.map(_inject, range(faults)))
 
-    print("| Fault | Count | Hangs | Wrong results | Wrong blame | Median delay | Longest delay |")
-    print("|---|---|---|---|---|---|---|")
+
+def soak(run: Run) -> None:
+    faults = run.rounds * _FAULTS_A_ROUND
+    # In a fresh process, which has no threads yet and so may fork.
+    (outcomes,) = on_ranks(LocalRanks(1), _inject_all, faults, in_group=False)
+    if problems := [problem for outcome in outcomes for problem in outcome.problems]:
+        raise RuntimeError("\n".join(problems))
+    rows: list[Row] = []
     for fault in sorted({outcome.fault for outcome in outcomes}):
         own = [outcome for outcome in outcomes if outcome.fault == fault]
-        delays = [delay for outcome in own for delay in outcome.delays] or [float("nan")]
-        counts = [
-            sum(any(f": {kind}" in problem for problem in outcome.problems) for outcome in own)
-            for kind in ("hang", "wrong result", "wrong blame")
-        ]
-        cells = [
-            fault,
-            len(own),
-            *counts,
-            f"{statistics.median(delays):.2f} s",
-            f"{max(delays):.2f} s",
-        ]
-        print("|", " | ".join(map(str, cells)), "|")
-    if slowest := max(outcome.interrupted_after for outcome in outcomes):
-        print(f"\nKeyboardInterrupt came after {slowest:.2f} s at most.")
-    return 1 if any(outcome.problems for outcome in outcomes) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        delays = [delay for outcome in own for delay in outcome.delays]
+        times = {"Median": statistics.median(delays), "Longest": max(delays)}
+        rows.append({"Fault": fault, "Jobs": len(own), **times})
+    run.table(f"Seconds until a rank names the culprit, with a timeout of {_TIMEOUT} s", rows)
+    slowest = max(outcome.interrupted_after for outcome in outcomes)
+    run.say(f"Ctrl-C raised `KeyboardInterrupt` in the waiting rank within {slowest:.2f} s.")

@@ -1,0 +1,30 @@
+"""`make demo`: the example beside stock DDP, on this machine and then over an emulated link."""
+
+import subprocess
+import sys
+
+from bench.harness.cluster import Cluster, UnavailableError, gain_privileges
+from bench.harness.processes import ROOT
+
+_EXAMPLE = [str(ROOT / "examples" / "train_lm.py"), "--compare"]
+_GBIT = 1
+
+
+def main() -> None:
+    gain_privileges()
+    print("\n== Two ranks on this machine\n", flush=True)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, *_EXAMPLE, "--steps=60"], check=True)
+
+    print(f"\n== Two emulated hosts at {_GBIT} Gbit/s, with --overlap-forward\n", flush=True)
+    try:
+        with Cluster(2, _GBIT) as cluster:
+            command = [sys.executable, *_EXAMPLE, "--steps=30", "--batch=24", "--overlap-forward"]
+            # Both hosts would take the same GPU.
+            cluster.run(command, environment={"CUDA_VISIBLE_DEVICES": ""})
+    except UnavailableError as error:
+        print(f"This part is left out, since {error}.")
+
+
+if __name__ == "__main__":
+    main()
