@@ -11,8 +11,7 @@ RUNNABLE := .venv/runnable
 SET_UP := .venv/set-up
 DOCTEST := build/doctest/fetched
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-# Most of torch is never imported, so compiling it beforehand would be wasted.
-INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
 	-DBUCKETLINE_TESTS=ON -DBUCKETLINE_STRICT=$(STRICT)
 WITH_PYTHON = -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"

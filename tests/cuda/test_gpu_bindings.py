@@ -11,16 +11,16 @@ import weakref
 
 import pytest
 import torch
+
+import bucketline
+from comm.reference import noise, reduced, whole_numbers
+from cuda_build import needs_nvcc
 from python_on_stand_in import (
     NVTX_RANGES,
     controls,
     load_stand_in,
     run_on_stand_in,
 )
-
-import bucketline
-from comm.reference import noise, reduced, whole_numbers
-from cuda_build import needs_nvcc
 from ranks import run_ranks
 
 pytestmark = needs_nvcc

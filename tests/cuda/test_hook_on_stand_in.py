@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from python_on_stand_in import controls, load_stand_in
 
 import bucketline
 from bucketline._comm import launch_order
 from bucketline._hook.ddp.module import DdpModule
 from cuda_build import needs_nvcc
 from hook.harness import Mlp, batch, hooked, train
+from python_on_stand_in import controls, load_stand_in
 from ranks import run_ranks
 
 VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
