@@ -90,9 +90,13 @@ void bind_dispatcher(py::module_& module) {
       .def(py::init<double, double, double>(), py::kw_only(), py::arg("timeout"),
            py::arg("warn_after"), py::arg("set_up"));
 
+  py::class_<Processors>(module, "Processors")
+      .def(py::init<bool, size_t, size_t>(), py::kw_only(), py::arg("crowded"),
+           py::arg("core_cache"), py::arg("shared_cache"));
+
   py::class_<Dispatcher>(module, "Dispatcher")
-      .def(py::init<Endpoint&, const Roster&, bool, Patience, const py::function&>(),
-           py::arg("endpoint"), py::arg("roster"), py::kw_only(), py::arg("crowded"),
+      .def(py::init<Endpoint&, const Roster&, Processors, Patience, const py::function&>(),
+           py::arg("endpoint"), py::arg("roster"), py::kw_only(), py::arg("processors"),
            py::arg("patience"), py::arg("during_set_up"))
       .def("entry",
            [](const py::object& self, py::function check_options, py::function open_gpu,

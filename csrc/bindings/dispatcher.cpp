@@ -40,11 +40,11 @@ void refuse_on_gpu(const std::string& feature) {
                         "torch.distributed with NCCL"));
 }
 
-Dispatcher::Dispatcher(Endpoint& endpoint, const Roster& roster, bool crowded, Patience patience,
-                       const py::function& during_set_up)
+Dispatcher::Dispatcher(Endpoint& endpoint, const Roster& roster, Processors processors,
+                       Patience patience, const py::function& during_set_up)
     : keeper_(roster.lanes) {
   const WithoutGil unlocked;
-  host_ = std::make_unique<Communicator>(endpoint, roster, crowded, patience, [&] {
+  host_ = std::make_unique<Communicator>(endpoint, roster, processors, patience, [&] {
     const WithGil locked;
     check_signals();
     during_set_up();

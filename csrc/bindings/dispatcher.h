@@ -26,7 +26,7 @@ inline std::string range_name(Collective collective) {
 // Hands each call to the path of its tensors' device. The GIL guards it.
 class Dispatcher {
  public:
-  Dispatcher(Endpoint& endpoint, const Roster& roster, bool crowded, Patience patience,
+  Dispatcher(Endpoint& endpoint, const Roster& roster, Processors processors, Patience patience,
              const pybind11::function& during_set_up);
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;

@@ -9,8 +9,8 @@
 namespace bucketline {
 namespace {
 
-Topology topology_of(const Roster& roster, bool crowded) {
-  Topology topology{roster.rank, {}, !roster.shares_memory, crowded, roster.labels};
+Topology topology_of(const Roster& roster, Processors processors) {
+  Topology topology{roster.rank, {}, !roster.shares_memory, processors, roster.labels};
   for (const Member& member : roster.members) {
     topology.hosts.push_back(member.host);
     topology.over_tcp |= member.host != 0;
@@ -27,10 +27,10 @@ std::vector<std::string> hostnames_of(const Roster& roster) {
 
 }  // namespace
 
-Communicator::Communicator(Endpoint& endpoint, const Roster& roster, bool crowded,
+Communicator::Communicator(Endpoint& endpoint, const Roster& roster, Processors processors,
                            Patience patience, const WaitCheck& check)
     : lanes_(roster.lanes),
-      topology_(topology_of(roster, crowded)),
+      topology_(topology_of(roster, processors)),
       link_(host_link(topology_, roster.lanes, roster.shares_memory)),
       mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
       monitor_(roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control),

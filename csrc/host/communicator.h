@@ -19,8 +19,8 @@ namespace bucketline {
 // the same order.
 class Communicator final : public Path, public Supervisor {
  public:
-  // Connects to all ranks. `crowded` says that some machine has more ranks than cores.
-  Communicator(Endpoint& endpoint, const Roster& roster, bool crowded, Patience patience,
+  // Connects to all ranks.
+  Communicator(Endpoint& endpoint, const Roster& roster, Processors processors, Patience patience,
                const WaitCheck& check);
 
   // Submits and waits, without allocating. The operation needs only its call.

@@ -218,7 +218,12 @@ void Engine::drive(const Goal& goal) {
     const double time = now();
     if (began_at == 0) began_at = time;
     if (!goal.in_background && time >= std::min(began_at + kCheckInterval, goal.deadline)) return;
-    if (!moved && !idler_.linger(spin, time)) sleep(std::min(kCheckInterval, goal.deadline - time));
+    if (moved || idler_.linger(spin, time)) continue;
+    if (sleep(std::min(kCheckInterval, goal.deadline - time))) {
+      idler_.note_sleep(spin, now());
+    } else {
+      idler_.note_movement();
+    }
   }
 }
 
@@ -262,15 +267,15 @@ bool Engine::advance_transfers() {
   return moved;
 }
 
-void Engine::sleep(double seconds) {
+// False if something moved at the last look, so that it did not sleep.
+bool Engine::sleep(double seconds) {
   watched_.assign(1, {doorbell_->get(), POLLIN, 0});
   for (const auto& lane : lanes_) lane->arm(watched_);
   transfers_->arm(watched_);
   asleep_ = true;
   // Whatever came before the peers could see that this rank sleeps rings no bell.
-  if (pass()) {
-    idler_.note_movement();
-  } else {
+  const bool sleeps = !pass();
+  if (sleeps) {
     const timespec span{0, static_cast<long>(seconds * 1e9)};
     ppoll(watched_.data(), watched_.size(), &span, nullptr);
     if (watched_.front().revents != 0) doorbell_->silence();
@@ -278,6 +283,7 @@ void Engine::sleep(double seconds) {
   asleep_ = false;
   for (const auto& lane : lanes_) lane->disarm();
   transfers_->disarm();
+  return sleeps;
 }
 
 void Engine::push(Operation& operation) {

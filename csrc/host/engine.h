@@ -72,7 +72,7 @@ class Engine {
   bool pass();
   bool advance(Lane& lane);
   bool advance_transfers();
-  void sleep(double seconds);
+  bool sleep(double seconds);
   void push(Operation& operation);
   void collect_inbox();
   void retire(Operation& operation, Operation::State state);

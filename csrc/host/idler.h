@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "host/tuning.h"
 
@@ -18,7 +20,7 @@ class Idler {
   // Reading the clock takes longer than a look, so a few looks go between readings.
   bool pause(const Spin& spin) {
     constexpr int kLooksPerReading = 8;
-    if (spin.busy == 0 || ++looks_ >= kLooksPerReading) return false;
+    if (spin.busy == 0 || is_resting(spin) || ++looks_ >= kLooksPerReading) return false;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -30,6 +32,7 @@ class Idler {
   // False once it is time to sleep.
   bool linger(const Spin& spin, double time) {
     if (idle_since_ == 0) idle_since_ = time;
+    if (is_resting(spin)) return false;
     if (time - idle_since_ < spin.busy) {
       looks_ = 0;
       return true;
@@ -44,7 +47,16 @@ class Idler {
     return true;
   }
 
+  void note_sleep(const Spin& spin, double woken_at) {
+    constexpr int kShortWaitsBeforeSpinning = 4;
+    const bool was_long = woken_at - idle_since_ > spin.yielding;
+    short_waits_due_ = was_long ? kShortWaitsBeforeSpinning : std::max(0, short_waits_due_ - 1);
+  }
+
  private:
+  bool is_resting(const Spin& spin) const { return spin.adapts && short_waits_due_ != 0; }
+
+  int short_waits_due_ = 0;
   int looks_ = 0;
   double idle_since_ = 0;
   double no_yield_until_ = 0;

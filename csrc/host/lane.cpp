@@ -48,7 +48,7 @@ const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decisio
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
   last = {request, bytes, choice.form, &known->second,
-          block_that_stays_cached(choice, request.collective, topology_)};
+          block_that_stays_cached(choice, request.collective, bytes, topology_)};
   return last;
 }
 

@@ -14,13 +14,31 @@ constexpr size_t kSmallestBlock = 4 * kKiB;
 // For up to 8 ranks. Larger jobs seldom use all their channels, and untouched slots cost nothing.
 constexpr size_t kMemoryBudget = 28 * kKiB * kKiB;
 constexpr int kBudgetedRanks = 8;
-constexpr size_t kCacheBudget = 8 * kKiB * kKiB;
 // Below this, the messages cost more than the cache saves.
 constexpr size_t kSmallestCachedBlock = 16 * kKiB;
+constexpr size_t kLargestSlot = 256 * kKiB;
 
-size_t fit_slot(size_t wanted, const Topology& topology, int lanes) {
+size_t core_cache(const Topology& topology) {
+  return topology.processors.core_cache != 0 ? topology.processors.core_cache : 512 * kKiB;
+}
+
+size_t shared_cache(const Topology& topology) {
+  return topology.processors.shared_cache != 0 ? topology.processors.shared_cache
+                                               : 32 * kKiB * kKiB;
+}
+
+// The blocks that a step sends in one go fill the sender's own cache, and no more.
+size_t shared_memory_slot(const Topology& topology) {
+  return std::clamp(std::bit_floor(core_cache(topology) / kChunkBlocks), 64 * kKiB, kLargestSlot);
+}
+
+size_t fit_slot(size_t wanted, const Topology& topology, int lanes, bool shares_memory) {
   const auto ranks = static_cast<size_t>(std::min(topology.size(), kBudgetedRanks));
-  const size_t slots = lanes * ((ranks - 1) * 2 * Channel::kSlots + ranks * kChunkBlocks);
+  const size_t near = shares_memory ? std::min<size_t>(topology.most_ranks_on_a_host(), ranks) : 1;
+  // Shared memory has a ring each way. TCP has one for sending, and a slot to receive into.
+  const size_t in_channels =
+      (near - 1) * 2 * Channel::kSlots + (ranks - near) * (Channel::kSlots + 1);
+  const size_t slots = lanes * (in_channels + ranks * kChunkBlocks);
   while (wanted > kSmallestBlock && wanted * slots > kMemoryBudget) wanted /= 2;
   return wanted;
 }
@@ -37,34 +55,40 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory) {
               .per_byte = several_hosts ? 1e-9 : 0.4e-9,
               .crossing = topology.size() > 2 ? 1.05 * sharing : 1,
               .smallest_block = kSmallestBlock,
-              .largest_block = fit_slot(256 * kKiB, topology, lanes),
+              .largest_block = fit_slot(kLargestSlot, topology, lanes, shares_memory),
               .per_byte_summed = 0.1e-9};
     if (several_hosts) {
-      const Topology one_host{0, std::vector<int>(2), !shares_memory, topology.crowded};
-      const Link local = host_link(one_host, lanes);
+      const Topology one_host{0, std::vector<int>(2), !shares_memory, topology.processors};
+      const Link local = host_link(one_host, lanes, shares_memory);
       link.local = {local.latency, local.per_message, local.per_byte};
     }
     return link;
   }
-  return {.latency = topology.crowded ? 4e-6 : 0.3e-6,
+  return {.latency = topology.processors.crowded ? 4e-6 : 0.3e-6,
           .per_message = 0.1e-6,
           .per_byte = 0.1e-9,
           .crossing = 1,
           .smallest_block = kSmallestBlock,
-          .largest_block = fit_slot(64 * kKiB, topology, lanes),
+          .largest_block = fit_slot(shared_memory_slot(topology), topology, lanes, true),
           .per_byte_summed = 0.2e-9};
 }
 
-size_t block_that_stays_cached(const Choice& choice, Collective collective,
+size_t block_that_stays_cached(const Choice& choice, Collective collective, size_t bytes,
                                const Topology& topology) {
   size_t block = choice.block_bytes;
+  if (topology.over_tcp) return block;
+  const auto ranks = static_cast<size_t>(topology.size());
+  const auto shrink_to = [&](size_t budget, size_t blocks) {
+    while (block > kSmallestCachedBlock && block * blocks > budget) block /= 2;
+  };
+  // The part of the vector that was sent should still be cached when its result comes back.
+  if (bytes * ranks > shared_cache(topology) / 2) shrink_to(core_cache(topology), 2 * kChunkBlocks);
+  // Where ranks take turns on the cores, each fills all its slots before the next one reads them.
   const bool is_direct =
       choice.form->algorithm == Algorithm::kDirect || choice.form->levels != nullptr;
-  const bool joins_all_pairs = is_direct && !is_rooted(collective);
-  if (!joins_all_pairs || !topology.crowded || topology.over_tcp) return block;
-  const auto ranks = static_cast<size_t>(topology.size());
-  const size_t slots = ranks * (ranks - 1) * Channel::kSlots;
-  while (block > kSmallestCachedBlock && block * slots > kCacheBudget) block /= 2;
+  if (topology.processors.crowded && is_direct && !is_rooted(collective)) {
+    shrink_to(shared_cache(topology) / 4, ranks * (ranks - 1) * Channel::kSlots);
+  }
   return block;
 }
 
@@ -77,11 +101,12 @@ size_t transfer_block(size_t bytes, size_t slot_bytes, bool in_shared_memory) {
 Spin spin_while_awaited(const Topology& topology) {
   // On a crowded machine the awaited rank may need this very core. Yielding hands it over for less
   // than a sleep and a wake-up cost.
-  return topology.crowded ? Spin{0, 50e-6} : Spin{20e-6, 1e-3};
+  if (topology.processors.crowded) return {0, 50e-6, topology.over_tcp};
+  return topology.over_tcp ? Spin{20e-6, 200e-6, true} : Spin{20e-6, 1e-3};
 }
 
 Spin spin_in_background(const Topology& topology) {
-  return topology.crowded ? Spin{} : Spin{10e-6, 10e-6};
+  return topology.processors.crowded ? Spin{} : Spin{10e-6, 10e-6, topology.over_tcp};
 }
 
 }  // namespace bucketline

@@ -11,9 +11,9 @@ namespace bucketline {
 // that all lanes' slots and scratch stay within the memory budget.
 Link host_link(const Topology& topology, int lanes, bool shares_memory = true);
 
-// Where ranks take turns on the cores, each fills all its slots before the next one reads them. An
-// exchange between all pairs then needs smaller blocks, or its data leaves the cache on the way.
-size_t block_that_stays_cached(const Choice& choice, Collective collective,
+// The choice's block for a vector of `bytes`, or a smaller one if that would leave the caches on
+// its way through shared memory.
+size_t block_that_stays_cached(const Choice& choice, Collective collective, size_t bytes,
                                const Topology& topology);
 
 // The blocks in which a send of this many bytes travels.
@@ -23,6 +23,9 @@ size_t transfer_block(size_t bytes, size_t slot_bytes, bool in_shared_memory);
 struct Spin {
   double busy = 0;      // without giving up the core
   double yielding = 0;  // in all
+  // A link may deliver slowly for long, and then every spin is wasted. So a long wait stops the
+  // spinning until waits are short again.
+  bool adapts = false;
 };
 
 Spin spin_while_awaited(const Topology& topology);

@@ -8,7 +8,7 @@
 namespace bucketline {
 
 // The latency and bandwidth model, in seconds. Its figures are fixed rather than measured, so that
-// all ranks choose alike, and so that two runs add in the same order.
+// all ranks choose alike, and so that two runs on the same machines add in the same order.
 struct Link {
   double latency = 0;      // of one hop
   double per_message = 0;  // of the sender's and the receiver's time

@@ -107,13 +107,17 @@ class Patience:
     def __init__(self, *, timeout: float, warn_after: float, set_up: float) -> None: ...
 
 @final
+class Processors:
+    def __init__(self, *, crowded: bool, core_cache: int, shared_cache: int) -> None: ...
+
+@final
 class Dispatcher:
     def __init__(
         self,
         endpoint: Endpoint,
         roster: Roster,
         *,
-        crowded: bool,
+        processors: Processors,
         patience: Patience,
         during_set_up: Callable[[], None],
     ) -> None: ...

@@ -1,9 +1,17 @@
 """How many cores the ranks have, and whether they outnumber them."""
 
-import pytest
+import os
 
+import pytest
+import torch
+import torch.distributed as dist
+
+import bucketline
+from bucketline._comm import rendezvous
+from bucketline._comm.rendezvous.caches import cache_sizes
 from bucketline._comm.rendezvous.cores import is_crowded, usable_cores
 from bucketline._comm.rendezvous.quotas import read_quotas
+from ranks import run_ranks
 
 
 def rank(allowed=range(4), *, machine="a", quotas=None, local_ranks=1):
@@ -78,3 +86,34 @@ def test_quotas_are_read_from_every_enclosing_group(
     assert read_quotas(tmp_path) == [
         {"cgroup": (mount / name).stat().st_ino, "cores": cores} for name, cores in expected.items()
     ]
+
+
+@pytest.mark.parametrize(
+    ("levels", "kib"),
+    [
+        ([(1, "32K"), (1, "32K"), (2, "1280K"), (3, "49152K")], [1280, 49152]),
+        ([(1, "64K"), (2, "4096K")], [4096, 4096]),
+        ([(1, None), (2, None)], [0, 0]),
+        ([], [0, 0]),
+    ],
+)
+def test_cache_sizes(tmp_path, levels, kib):
+    for index, (level, size) in enumerate(levels):
+        folder = tmp_path / f"cpu{min(os.sched_getaffinity(0))}" / "cache" / f"index{index}"
+        folder.mkdir(parents=True)
+        (folder / "level").write_text(f"{level}\n")
+        if size:
+            (folder / "size").write_text(f"{size}\n")
+    assert cache_sizes(tmp_path) == [1024 * each for each in kib]
+
+
+def _sum_with_unequal_caches():
+    rendezvous.cache_sizes = lambda: [(256 << 10, 2 << 20)[dist.get_rank()], 8 << 20]
+    tensor = torch.arange(1 << 20)
+    with bucketline.Communicator() as comm:
+        comm.all_reduce(tensor)
+    assert torch.equal(tensor, 2 * torch.arange(1 << 20))
+
+
+def test_ranks_with_unequal_caches_agree_on_their_slots():
+    run_ranks(2, _sum_with_unequal_caches)

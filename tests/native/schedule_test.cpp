@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "host/idler.h"
 #include "host/tuning.h"
 #include "schedule/algorithms/algorithms.h"
 #include "schedule/checker.h"
@@ -193,9 +194,10 @@ TEST_CASE("the model follows size and link") {
 TEST_CASE("crowded ranks exchange smaller blocks") {
   const auto kib = [](int ranks, bool crowded, Algorithm algorithm,
                       Collective collective = Collective::kAllReduce) {
-    const Topology topology{.hosts = std::vector<int>(ranks, 0), .crowded = crowded};
+    const Topology topology{.hosts = std::vector<int>(ranks, 0),
+                            .processors = {crowded, 512U << 10U, 32U << 20U}};
     const Choice choice = choose(collective, algorithm, 1U << 28U, {ranks}, host_link(topology, 1));
-    return block_that_stays_cached(choice, collective, topology) >> 10U;
+    return block_that_stays_cached(choice, collective, 1U << 28U, topology) >> 10U;
   };
   REQUIRE(kib(4, true, Algorithm::kAuto) == 64);
   REQUIRE(kib(6, true, Algorithm::kAuto) == 32);
@@ -204,6 +206,37 @@ TEST_CASE("crowded ranks exchange smaller blocks") {
   REQUIRE(kib(8, false, Algorithm::kDirect) == 64);
   REQUIRE(kib(8, true, Algorithm::kRing) == 64);
   REQUIRE(kib(8, true, Algorithm::kDirect, Collective::kBroadcast) == 64);
+}
+
+TEST_CASE("slots and blocks follow the caches") {
+  const auto kib = [](size_t core_kib, size_t shared_mib, size_t vector_mib) {
+    const Topology topology{.hosts = {0, 0},
+                            .processors = {false, core_kib << 10U, shared_mib << 20U}};
+    const size_t bytes = vector_mib << 20U;
+    const Choice choice =
+        choose(Collective::kAllReduce, Algorithm::kRing, bytes, {2}, host_link(topology, 2));
+    return block_that_stays_cached(choice, Collective::kAllReduce, bytes, topology) >> 10U;
+  };
+  REQUIRE(kib(512, 32, 4) == 128);
+  REQUIRE(kib(1280, 32, 4) == 256);
+  REQUIRE(kib(1280, 32, 64) == 128);
+  REQUIRE(kib(1280, 300, 64) == 256);
+  REQUIRE(kib(16384, 32, 4) == 256);
+  REQUIRE(kib(0, 0, 4) == 128);
+}
+
+TEST_CASE("a long wait for a link stops the spinning until waits are short again") {
+  const Spin spin = spin_while_awaited({.hosts = {0, 1}, .over_tcp = true});
+  Idler idler;
+  const auto spins_in_a_wait_of = [&](double seconds) {
+    idler.note_movement();
+    const bool spins = idler.linger(spin, 1);
+    idler.note_sleep(spin, 1 + seconds);
+    return spins;
+  };
+  REQUIRE(spins_in_a_wait_of(1e-2));
+  for (int wait = 0; wait < 4; ++wait) REQUIRE_FALSE(spins_in_a_wait_of(1e-5));
+  REQUIRE(spins_in_a_wait_of(1e-5));
 }
 
 }  // namespace

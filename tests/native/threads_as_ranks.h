@@ -31,7 +31,8 @@ inline void run_ranks(const Job& job, const std::function<void(Communicator&, in
   for (; roster.rank < roster.size(); ++roster.rank) {
     threads.emplace_back([&, roster] {
       try {
-        Communicator communicator(endpoints[roster.rank], roster, true, {job.timeout}, {});
+        Communicator communicator(endpoints[roster.rank], roster, {.crowded = true}, {job.timeout},
+                                  {});
         body(communicator, roster.rank);
         communicator.close(false, {});
       } catch (...) {

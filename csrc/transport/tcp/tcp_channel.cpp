@@ -61,7 +61,8 @@ const std::byte* TcpChannel::peek(uint64_t tag, size_t bytes, std::byte* destina
       refuse_message();
     }
   }
-  lacks_data_ = arrived_ < total;
+  missing_ = static_cast<int>(total - arrived_);
+  lacks_data_ = missing_ != 0;
   return lacks_data_ ? nullptr : place;
 }
 
@@ -122,6 +123,10 @@ bool TcpChannel::flush() {
 }
 
 void TcpChannel::arm(std::vector<pollfd>& descriptors) {
+  // Part of a message is of no use, and a wake-up for each packet costs more than its bytes do.
+  if (lacks_data_ && std::exchange(low_water_, missing_) != missing_) {
+    setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &low_water_, sizeof low_water_);
+  }
   const auto events = static_cast<short>((lacks_data_ ? POLLIN : 0) | (lacks_room_ ? POLLOUT : 0));
   if (events != 0) descriptors.push_back({socket_.get(), events, 0});
 }

@@ -47,6 +47,8 @@ class TcpChannel final : public Channel {
 
   Header incoming_{};
   size_t arrived_ = 0;  // bytes of the next message, header included
+  int missing_ = 0;     // the rest of it
+  int low_water_ = 1;   // the socket counts as readable from so many bytes
 };
 
 }  // namespace bucketline

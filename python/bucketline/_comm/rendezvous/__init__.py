@@ -15,6 +15,7 @@ import torch.distributed as dist
 import bucketline
 from bucketline import _core
 from bucketline._comm.rendezvous.addresses import propose_address, settle_address
+from bucketline._comm.rendezvous.caches import cache_sizes
 from bucketline._comm.rendezvous.cores import describe_cores, is_crowded, usable_cores
 from bucketline._comm.rendezvous.meeting import Meeting, list_ranks
 from bucketline._comm.rendezvous.stores import store_of
@@ -93,6 +94,7 @@ def connect(
             "can_share": _core.can_share_memory(),
             "address": propose_address(store),
             "cores": describe_cores(),
+            "caches": cache_sizes(),
         }
         job = meeting.summarize(greeting, _describe_job)
         locations = _locate_ranks(meeting, endpoint, rank, job, transport)
@@ -103,7 +105,7 @@ def connect(
         dispatcher = _core.Dispatcher(
             endpoint,
             _core.Roster(rank, members, job["secret"], lanes, transport != "tcp", job_ranks),
-            crowded=job["is_crowded"],
+            processors=_core.Processors(**job["processors"]),
             patience=_core.Patience(
                 timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout
             ),
@@ -125,7 +127,12 @@ def _describe_job(greetings: Sequence[Mapping[str, Any]]) -> dict[str, object]:
         "local_names": [greeting["local_name"] for greeting in greetings],
         "can_share": [greeting["can_share"] for greeting in greetings],
         "addresses": [greeting["address"] for greeting in greetings],
-        "is_crowded": is_crowded(cores),
+        "processors": {
+            "crowded": is_crowded(cores),
+            # Both ends of a channel must size its slots alike.
+            "core_cache": min(greeting["caches"][0] for greeting in greetings),
+            "shared_cache": min(greeting["caches"][1] for greeting in greetings),
+        },
         "cores": usable_cores(cores),
         "secret": list(secrets.token_bytes(32)),
     }
