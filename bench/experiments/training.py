@@ -1,17 +1,24 @@
 """Training steps with the hook, against stock DDP, tuned DDP and the simulator."""
 
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from bench.experiments import plots
 from bench.harness.cluster import Cluster
-from bench.harness.ranks import LocalRanks
+from bench.harness.ranks import LocalRanks, on_ranks
 from bench.harness.run import Run, cores
 from bench.harness.tables import MIB, Row
-from bench.harness.training_job import STOCK, TUNED, Job, Timing, Way, measure, ours
+from bench.harness.training_job import STOCK, TUNED, Job, Timing, Trainee, Way, measure, ours
 from bench.workloads.real_models import Transformer
 from bench.workloads.scenarios import RANKS, RESNET, TRANSFORMER, Scenario, fit, scaled
+from bucketline import HookState, comm_hook
+from bucketline._hook.wrapping import FINE_BUCKET_CAP_MB
 
 _MAX_COMPUTE = 0.2
 _OURS, _OVERLAP, _SILENT = "Ours", "With `overlap_forward`", "Sending nothing"
@@ -64,7 +71,7 @@ def on_one_host(run: Run) -> None:
         _OURS: ours(),
         _OVERLAP: ours(overlap_forward=True),
     }
-    turns = 3 * run.slow_rounds
+    turns = run.rounds
     results = measure(LocalRanks(2), [Job(make, ways, turns) for make in _REAL_MODELS.values()])
     rows = [
         {"Gradients": name, _SILENT: timings[_SILENT].step}
@@ -73,8 +80,30 @@ def on_one_host(run: Run) -> None:
         for name, timings in zip(_REAL_MODELS, results, strict=True)
     ]
     run.table("A transformer's step on 2 local ranks, in ms", rows)
+    name, make = list(_REAL_MODELS.items())[-1]
+    buckets, seconds = on_ranks(LocalRanks(2), _time_in_hook, make, 3 * turns)[0]
+    run.say(f"With {name}, the hook takes {seconds * 1e6:.0f} µs for each of {buckets} buckets.")
     _hold_to_tuned_ddp(run, rows)
     _hold_overlap_to_plain_hook(run, results)
+
+
+def _time_in_hook(make: Callable[[int], Trainee], steps: int) -> tuple[int, float]:
+    """The buckets of a step, and the mean time of a call in the median step."""
+    calls: list[list[float]] = []
+
+    def timed(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        start = time.perf_counter()
+        future = comm_hook(state, bucket)
+        calls[-1].append(time.perf_counter() - start)
+        return future
+
+    model = make(dist.get_rank())
+    ddp = DistributedDataParallel(model, bucket_cap_mb=FINE_BUCKET_CAP_MB)
+    ddp.register_comm_hook(HookState(), timed)
+    for _ in range(steps):
+        calls.append([])
+        model.step(ddp)
+    return len(calls[-1]), statistics.median(map(statistics.mean, calls))
 
 
 def on_a_network(run: Run) -> None:
@@ -102,14 +131,14 @@ def on_a_network(run: Run) -> None:
 
 
 def with_busy_cores(run: Run) -> None:
-    ways, turns = {_OURS: ours()}, 2 * run.slow_rounds
+    ways, turns = {STOCK: Way(), _OURS: ours()}, 2 * run.slow_rounds
     large = scaled(RESNET, 10, 128 * MIB, _MAX_COMPUTE)
     small = scaled(RESNET, 0.5, 8 * MIB, _MAX_COMPUTE)
     replays = {
         "Replay, 128 MiB": large.replayed(ways, turns),
         "Replay, 8 MiB in 600 parameters": small.trained(ways, turns, parameters=600),
     }
-    real = {f"Real, {name}": Job(make, ways, turns, 10) for name, make in _REAL_MODELS.items()}
+    real = {f"Real, {name}": Job(make, ways, 2 * turns, 10) for name, make in _REAL_MODELS.items()}
     rows: list[Row] = []
     for hosts, jobs in ((RANKS, replays), (2, real)):
         with Cluster(hosts) as cluster:

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -108,10 +107,7 @@ class _Runner:
         self._flush()
         return samples
 
-    def timing(self, samples: list[tuple[float, float]]) -> Timing:
-        sums = torch.tensor(samples, dtype=torch.float64) * 1e3
-        dist.all_reduce(sums)
-        step, processor = map(statistics.median, sums.T.tolist())
+    def timing(self, step: float, processor: float) -> Timing:
         cap = self._way.options.get("bucket_cap_mb")
         return Timing(step / dist.get_world_size(), processor, self._predicted, cap)
 
@@ -135,11 +131,19 @@ class _Runner:
 
 
 def _in_turns(runners: Mapping[Any, _Runner], turns: int) -> dict[Any, Timing]:
-    samples: dict[Any, list[tuple[float, float]]] = {name: [] for name in runners}
+    samples: dict[Any, list[list[tuple[float, float]]]] = {name: [] for name in runners}
     for turn in range(turns):
         for name in random.Random(turn).sample(list(runners), len(runners)):
-            samples[name] += runners[name].take_turn()
-    return {name: runner.timing(samples[name]) for name, runner in runners.items()}
+            samples[name].append(runners[name].take_turn())
+    ms = torch.tensor(list(samples.values()), dtype=torch.float64) * 1e3  # by way, turn and step
+    dist.all_reduce(ms)
+    # The machine's speed drifts, so each turn is scaled to the typical one before they are pooled.
+    pace = ms.log().mean(dim=(0, 2), keepdim=True).exp()
+    medians = (ms * pace.quantile(0.5, dim=1, keepdim=True) / pace).flatten(1, 2).quantile(0.5, 1)
+    return {
+        name: runner.timing(*own)
+        for (name, runner), own in zip(runners.items(), medians.tolist(), strict=True)
+    }
 
 
 def _run_job(job: Job) -> dict[str, Timing]:

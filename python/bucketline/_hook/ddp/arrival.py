@@ -6,6 +6,7 @@ static_graph's first pass. A hook that blocks any earlier can deadlock with a co
 rest of the pass makes.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import GradBucket
 from torch.autograd import Variable
+
+_FUTURES_AT_ONCE = 32
 
 
 class HeldFuture(torch.futures.Future[torch.Tensor]):
@@ -48,6 +51,18 @@ class HeldFuture(torch.futures.Future[torch.Tensor]):
         return super().wait()
 
 
+_SPARE_FUTURES: dict[torch.device, list[HeldFuture]] = collections.defaultdict(list)
+
+
+def _new_future(device: torch.device) -> HeldFuture:
+    """Between two layers the caches are cold, and one future costs as much as ten in a row."""
+    try:
+        return _SPARE_FUTURES[device].pop()
+    except IndexError:
+        _SPARE_FUTURES[device] += [HeldFuture(device) for _ in range(_FUTURES_AT_ONCE)]
+        return HeldFuture(device)
+
+
 class Arrival:
     __slots__ = ("buffer", "future", "index", "is_last", "key", "parameters")
 
@@ -58,7 +73,7 @@ class Arrival:
         self.key = tuple(map(id, self.parameters))
         # In static_graph's first pass every bucket has index 0, and only a lone one is the last.
         self.index, self.is_last = bucket.index(), bucket.is_last()
-        self.future = HeldFuture(buffer.device)
+        self.future = _new_future(buffer.device)
 
     def before_ddp_waits(self, finish: Callable[[], None]) -> None:
         """For the last bucket: calls `finish` once, as late as it can be."""
