@@ -19,6 +19,7 @@ from bucketline._cli import info
 from bucketline._hook.control import Control
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.tuning import probe
+from bucketline._hook.tuning.stopwatch import Stopwatch
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.sweep import Sweep, measure
 from cuda_build import needs_nvcc
@@ -127,8 +128,7 @@ def _races(comm):
     probe.warm_up(context, CPU, 1, bucketline.HookState()._settings)
     assert (context.gpu.path, context.gpu.nccl_serves) == ("device slots", True)
     assert controls().stand_in_communicators(comm.rank) == 1, "NCCL must take its memory by now"
-    sizes = {"gradient_bytes": 1 << 12, "tensors": 1}
-    stopwatch = probe._Stopwatch(Control(context, 0), CPU, 1 << 12, **sizes)
+    stopwatch = Stopwatch(Control(context, 0), CPU, 1 << 12, 1 << 12, tensors=1, budget=30)
     names = probe._candidates(context, "cuda", 1, has_levels=False)
     return {name: stopwatch.curve(name, None, until=30).sizes for name in names}
 

@@ -70,18 +70,19 @@ def test_probing_keeps_to_its_time_and_finds_the_cost_on_any_link(latency, rate)
 
 
 class LimitedLink(SimulatedLink):
-    """A rate limiter lets `burst` bytes through at once. One large message meets a stall."""
+    """A rate limiter lets `burst` bytes through at once. One message meets a stall."""
 
-    def __init__(self, rate, burst, stall=0.0):
+    def __init__(self, rate, burst, stall=0.0, stalled_size=4 << 20):
         super().__init__(25e-6, rate)
         self.burst, self.stall, self.empty_at = burst, stall, -math.inf
+        self.stalled_size = stalled_size
 
     def run(self, collective, tensors, *, algorithm, **_):
         size = sum(each.nbytes for each in ([tensors] if torch.is_tensor(tensors) else tensors))
         earliest = self.now - self.burst / self.rate
         self.empty_at = max(self.empty_at, earliest) + self.cost(size, algorithm)
         self.now = max(self.now + self.cost(0, algorithm), self.empty_at)
-        if size >= 4 << 20:
+        if size >= self.stalled_size:
             self.now, self.stall = self.now + self.stall, 0.0
         return mock.Mock()
 
@@ -92,6 +93,15 @@ def test_neither_a_limiters_burst_nor_a_stall_sets_the_rate(burst, stall):
     costs = Costs(probed(link, size, tensors=8))
     assert costs.sustained == pytest.approx(1.5 / link.rate, rel=0.03)
     assert costs.of(10 * size, "float32").total == pytest.approx(15 * size / link.rate, rel=0.05)
+
+
+@pytest.mark.parametrize("stalled_size", [1 << 18, 1 << 20])
+def test_a_stall_passes_neither_for_a_start_up_nor_for_a_gain_from_lanes(stalled_size):
+    link = LimitedLink(30e6, burst=0, stall=0.03, stalled_size=stalled_size)
+    network = probed(link, 4 << 20, tensors=8)
+    expected = link.cost(stalled_size, "direct")
+    assert network.curves["direct"](stalled_size) == pytest.approx(expected, rel=0.03)
+    assert network.interference.transfers == pytest.approx(2, rel=0.03)
 
 
 def test_codecs_are_timed_where_encoding_could_decide():

@@ -55,7 +55,7 @@ _SPARE_FUTURES: dict[torch.device, list[HeldFuture]] = collections.defaultdict(l
 
 
 def _new_future(device: torch.device) -> HeldFuture:
-    """Between two layers the caches are cold, and one future costs as much as ten in a row."""
+    """Between two layers the caches are cold, so futures cost less when made in a row."""
     try:
         return _SPARE_FUTURES[device].pop()
     except IndexError:

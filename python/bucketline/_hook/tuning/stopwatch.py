@@ -16,6 +16,7 @@ SMALLEST = 1 << 10
 GROWTH = 4
 _FALLEN_BEHIND = 1.3
 _SUSPICIOUS = 1.03
+_NO_CLEAR_GAIN = 1.8  # two transfers in the time of so many
 NO_GAIN_FROM_LANES = Interference(startups=2, transfers=2)
 
 
@@ -68,19 +69,27 @@ class Stopwatch:
             if self.elapsed + start_up + expected > until:
                 break
         if not rivals:
-            self._confirm_largest(algorithm, compression)
+            self._confirm(algorithm, compression)
         return Curve.through(
             (encoded_bytes(size, "float32", compression), seconds)
             for size, seconds in self._alone.items()
         )
 
-    def _confirm_largest(self, algorithm: str, compression: str | None) -> None:
-        """All larger sizes are priced from it, so a stall in one sample must not set the rate."""
-        *smaller, (size, seconds) = self._alone.items()
-        least_per_byte = min((each / nbytes for nbytes, each in smaller[-2:]), default=math.inf)
-        if seconds > _SUSPICIOUS * least_per_byte * size and self.elapsed + seconds < self._budget:
-            again = self._time(self._call(size, algorithm, compression), seconds)
-            self._alone[size] = min(seconds, again)
+    def _confirm(self, algorithm: str, compression: str | None) -> None:
+        """A stall would pass for the link's rate in the last sample, and for a start-up in others."""
+        alone = self._alone
+
+        def repeat_if_above(size: int, expected: float) -> None:
+            if alone[size] > _SUSPICIOUS * expected and self.elapsed + expected < self._budget:
+                again = self._time(self._call(size, algorithm, compression), alone[size])
+                alone[size] = min(alone[size], again)
+
+        *smaller, largest = alone
+        least_per_byte = min((alone[size] / size for size in smaller[-2:]), default=math.inf)
+        repeat_if_above(largest, least_per_byte * largest)
+        for size in reversed(smaller[1:]):
+            if alone[size] > _SAMPLE:
+                repeat_if_above(size, min(alone.values()) + alone[largest] / largest * size)
 
     def two_at_once(self, algorithm: str, compression: str | None, until: float) -> Interference:
         """Compares two all-reduces on two lanes with one, at sizes of the latest curve."""
@@ -93,12 +102,14 @@ class Stopwatch:
         if not affordable:
             return NO_GAIN_FROM_LANES
         self._warm_up(self._call(SMALLEST, algorithm, compression, lanes=2))
-        small, large = self._alone[SMALLEST], self._alone[affordable[-1]]
+        size, largest = affordable[-1], max(self._alone)
+        small = self._alone[SMALLEST]
+        # A stall in the lone sample would look like a gain from lanes, so the rate bounds it.
+        large = min(self._alone[size], small + (self._alone[largest] - small) * size / largest)
         two_small = self._time(self._call(SMALLEST, algorithm, compression, lanes=2), 2 * small)
-        two_large = self._time(
-            self._call(affordable[-1], algorithm, compression, lanes=2), 2 * large
-        )
+        two_large = self._time(self._call(size, algorithm, compression, lanes=2), 2 * large)
         transfers = (two_large - two_small) / (large - small) if large > 2 * small else 2
+        transfers = max(transfers, 2) if transfers > _NO_CLEAR_GAIN else transfers
         return Interference(
             startups=min(max(1.0, two_small / small), 4), transfers=min(max(1.0, transfers), 4)
         )
