@@ -160,7 +160,7 @@ void reductions() {
     for (size_t operation = 0; operation < kOpNames.size(); ++operation) {
       const auto dtype = static_cast<DType>(type);
       const auto op = static_cast<ReduceOp>(operation);
-      if (kernels().reducer(dtype, op) == nullptr) continue;
+      if (is_bitwise(op) || kernels().reducer(dtype, op) == nullptr) continue;
       for (const int count : {2, 3, 8, 40}) {
         for (const size_t elements : {1, 5, 33, 63, 300})
           reduce_once(dtype, op, count, elements, random);

@@ -61,6 +61,9 @@ def _commands_in_the_manual():
 @pytest.mark.parametrize("line", _commands_in_the_manual())
 def test_commands_run(line):
     """A benchmark is cut short, and starts its own ranks in place of torchrun's."""
+    if "--device cuda" in line and not torch.cuda.is_available():
+        make_parser().parse_args(shlex.split(line))
+        pytest.skip("it needs a GPU")
     shorter = ["-b", "8", "-e", "1K", "-n", "1"] if line.startswith("bench") else []
     done = run_python("-m", "bucketline", *shlex.split(line), *shorter, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")

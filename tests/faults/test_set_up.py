@@ -241,7 +241,7 @@ def _keepalive():
         time.sleep(0.5)  # until all is acknowledged, another timer is shown
         kept_alive = [line for line in connections() if "timer:(keepalive," in line]
         comm.barrier()
-    assert len(kept_alive) == 3, kept_alive
+    assert len(kept_alive) == 4, kept_alive  # the lanes, the transfers and the monitor
 
 
 @needs_namespaces  # for iproute2

@@ -76,7 +76,7 @@ class Stopwatch:
         )
 
     def _confirm(self, algorithm: str, compression: str | None) -> None:
-        """A stall would pass for the link's rate in the last sample, and for a start-up in others."""
+        """A stall would pass for the rate in the last sample, and for a start-up in another."""
         alone = self._alone
 
         def repeat_if_above(size: int, expected: float) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import time
 from unittest import mock
 
@@ -10,7 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketline
+from bucketline._hook.record.clock import clock_for
+from bucketline._hook.record.overlap import overlap_rows
+from bucketline._hook.record.recorder import LateUpdate, Recorder, Transfer
 from bucketline._hook.tuning.gauge import JobGauge
+from bucketline._planning import Group, Plan
 from bucketline._planning.model.links import Link, link_network
 from hook.deferring import deferring, pending, sgd, usual_loop
 from hook.harness import Mlp, hooked, loss_of, seeded
@@ -57,7 +62,7 @@ def _planning(folder):
 
     ddp = _on_a_link(0.01)
     assert pending(ddp)
-    assert "deferred, which hides" in _report(ddp)
+    assert re.search(r"overlap +\d+ groups? deferred", _report(ddp))
     assert "waited for" not in _report(ddp)
     profile, timeline = (folder / f"{kind} {dist.get_rank()}.json" for kind in ("plan", "timeline"))
     bucketline.state_of(ddp).save_profile(profile)
@@ -112,3 +117,16 @@ def _all(folder):
 
 def test_planning_reports_and_memory(tmp_path):
     run_ranks(2, _all, tmp_path)
+
+
+def test_the_report_says_how_much_was_hidden():
+    group = Group((0,), 0, "ring", deferred=1.0)
+    plan, recorder = Plan("auto", (group,)), Recorder(clock_for(torch.device("cpu")))
+    for number in range(3):
+        step = recorder.begin_step(number, is_timed=True)
+        step.plan, step.end = plan, float(number)
+        step.transfers.append(Transfer(group, 8, (number, number + 0.005), "second"))
+        step.deferral.late_updates.append(LateUpdate(0.0, 0.001, 0.002))
+        recorder.steps.append(step)
+    summary = "1 group deferred, which hides 4.00 of 5.00 ms of all-gathers"
+    assert overlap_rows(recorder, plan, None) == [("overlap", summary)]

@@ -69,18 +69,20 @@ class Deferred(Synchronous):
         self._late: list[LateGroup] = []
         self._objections = Objections(control)
         self._passes = 0
+        self._is_wrapped = False  # as last seen, since a report may outlive the DDP module
 
     @property
     def may_defer(self) -> bool:
         module = self._module
         has_final_buckets = self._passes > module.first_step_with_final_buckets
-        return has_final_buckets and self._objections.agreed is None and not module.wraps_our_hook
+        self._is_wrapped = module.wraps_our_hook
+        return has_final_buckets and self._objections.agreed is None and not self._is_wrapped
 
     @property
     def objection(self) -> str | None:
         if self._compiler.has_interfered:
             return COMPILED
-        if self._module.wraps_our_hook:
+        if self._is_wrapped:
             return "a hook around comm_hook may read the gradients"
         if not isinstance(plan := self._settings.plan, str) and not plan.plan.defers:
             return "the saved plan defers nothing; save one from a run with overlap_forward=True"
