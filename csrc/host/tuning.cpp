@@ -81,8 +81,11 @@ size_t block_that_stays_cached(const Choice& choice, Collective collective, size
   const auto shrink_to = [&](size_t budget, size_t blocks) {
     while (block > kSmallestCachedBlock && block * blocks > budget) block /= 2;
   };
-  // The part of the vector that was sent should still be cached when its result comes back.
-  if (bytes * ranks > shared_cache(topology) / 2) shrink_to(core_cache(topology), 2 * kChunkBlocks);
+  // The part of the vector that was sent should still be cached when its result comes back. In a
+  // personalized collective nothing comes back, and the ranks' `bytes` differ.
+  if (!is_personalized(collective) && bytes * ranks > shared_cache(topology) / 2) {
+    shrink_to(core_cache(topology), 2 * kChunkBlocks);
+  }
   // Where ranks take turns on the cores, each fills all its slots before the next one reads them.
   const bool is_direct =
       choice.form->algorithm == Algorithm::kDirect || choice.form->levels != nullptr;

@@ -107,13 +107,18 @@ def test_cache_sizes(tmp_path, levels, kib):
     assert cache_sizes(tmp_path) == [1024 * each for each in kib]
 
 
-def _sum_with_unequal_caches():
+def _calls_with_unequal_caches():
     rendezvous.cache_sizes = lambda: [(256 << 10, 2 << 20)[dist.get_rank()], 8 << 20]
-    tensor = torch.arange(1 << 20)
     with bucketline.Communicator() as comm:
-        comm.all_reduce(tensor)
-    assert torch.equal(tensor, 2 * torch.arange(1 << 20))
+        # On both sides of the size from which blocks shrink, and with one rank on each side.
+        for count in (1 << 16, 3 << 16, 1 << 20):
+            share, whole = torch.arange(count), torch.zeros(2, count, dtype=torch.int64)
+            comm.gather(whole if comm.rank == 0 else None, share)
+            comm.all_reduce(whole)
+            assert torch.equal(whole, share.expand(2, -1))
+            comm.scatter(share, 2 * whole if comm.rank == 0 else None)
+            assert torch.equal(share, 2 * torch.arange(count))
 
 
-def test_ranks_with_unequal_caches_agree_on_their_slots():
-    run_ranks(2, _sum_with_unequal_caches)
+def test_ranks_with_unequal_caches_agree_on_their_blocks():
+    run_ranks(2, _calls_with_unequal_caches)
