@@ -1,9 +1,11 @@
 """Training steps with the hook, against stock DDP, tuned DDP and the simulator."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,15 @@ from bench.harness.run import Run, cores
 from bench.harness.tables import MIB, Row
 from bench.harness.training_job import STOCK, TUNED, Job, Timing, Trainee, Way, measure, ours
 from bench.workloads.real_models import Transformer
-from bench.workloads.scenarios import RANKS, RESNET, TRANSFORMER, Scenario, fit, scaled
+from bench.workloads.scenarios import (
+    RANKS,
+    RESNET,
+    SHIPPED_TRACES,
+    TRANSFORMER,
+    Scenario,
+    fit,
+    scaled,
+)
 from bucketline import HookState, comm_hook
 from bucketline._hook.wrapping import FINE_BUCKET_CAP_MB
 
@@ -28,6 +38,11 @@ _REAL_MODELS = {
 }
 
 Timings = dict[str, Timing]
+
+
+def _fit(path: Path, ratio: float, max_gbit: float) -> Scenario:
+    """The user's own traces keep their pace."""
+    return fit(path, ratio, _MAX_COMPUTE if path in SHIPPED_TRACES else math.inf, max_gbit)
 
 
 def _replay_columns(scenario: Scenario) -> Row:
@@ -107,7 +122,7 @@ def _time_in_hook(make: Callable[[int], Trainee], steps: int) -> tuple[int, floa
 
 
 def on_a_network(run: Run) -> None:
-    scenarios = [fit(path, ratio, _MAX_COMPUTE, 1) for path in run.traces for ratio in (0.5, 2)]
+    scenarios = [_fit(path, ratio, 1) for path in run.traces for ratio in (0.5, 2)]
     with Cluster(RANKS) as cluster:
         jobs = [each.replayed({_OURS: ours()}, run.slow_rounds) for each in scenarios]
         results = measure(cluster, jobs)
@@ -155,9 +170,12 @@ def with_busy_cores(run: Run) -> None:
 
 
 def overlap(run: Run) -> None:
-    fitted = partial(fit, max_compute=_MAX_COMPUTE, max_gbit=0.25)
+    fitted = partial(_fit, max_gbit=0.25)
     balanced = [fitted(path, 1) for path in run.traces]
-    cases = [*((each, 0) for each in balanced), (fitted(RESNET, 1), 600), (fitted(RESNET, 2), 0)]
+    in_depth = [RESNET] if RESNET in run.traces else run.traces
+    slow = [fitted(path, 2) for path in in_depth]
+    cases = [*((each, 0) for each in balanced), (fitted(in_depth[0], 1), 600)]
+    cases += [(each, 0) for each in slow]
     ways = {
         _SILENT: Way("silent", {"bucket_cap_mb": 1}),
         _OURS: ours(),
@@ -179,8 +197,9 @@ def overlap(run: Run) -> None:
         over_bound.append(step / bound)
         errors.append(abs(timings[_OVERLAP].predicted / step - 1))
     run.table(f"A replayed step with clipping and SGD on {RANKS} hosts, in ms", rows)
-    run.at_most("Step / forward bound at wire / compute 1, worst case", 1.08, max(over_bound[:-1]))
-    run.at_most("Step / forward bound at wire / compute 2", 1.03, over_bound[-1])
+    at_1, at_2 = over_bound[: -len(slow)], over_bound[-len(slow) :]
+    run.at_most("Step / forward bound at wire / compute 1, worst case", 1.08, max(at_1))
+    run.at_most("Step / forward bound at wire / compute 2, worst case", 1.03, max(at_2))
     _hold_overlap_to_plain_hook(run, results)
     run.at_most("Error of the hook's own prediction, worst case, in %", 5, 100 * max(errors))
     steps = {

@@ -34,10 +34,16 @@ class Run:
     def measure(self, name: str, section: "Callable[[Run], None]") -> str:
         """Runs a section, and returns the Markdown that it has printed."""
         self._paragraphs, self._targets = [], []
+        before = _ticks()
         section(self)
+        ticks = [now - then for now, then in zip(_ticks(), before, strict=True)]
+        stolen = ticks[-1] / max(sum(ticks), 1)
         if self._targets:
             self.say(format_table(self._targets))
-        self.say(f"*Section `{name}`, on {machine()}.*")
+        noise = (
+            f" The hypervisor withheld {stolen:.0%} of the cores' time." if stolen > 0.01 else ""
+        )
+        self.say(f"*Section `{name}`, on {machine()}.{noise}*")
         return "\n\n".join(self._paragraphs)
 
     def say(self, markdown: str) -> None:
@@ -65,6 +71,11 @@ class Run:
     def _target(self, what: str, goal: str, measured: float, is_met: bool) -> None:
         met = "yes" if is_met else "no"
         self._targets.append({"Target": what, "Goal": goal, "Measured": measured, "Met": met})
+
+
+def _ticks() -> list[int]:
+    """The cores' time so far in each of Linux's states. The last is time that was stolen."""
+    return [int(each) for each in Path("/proc/stat").read_text().split()[1:9]]
 
 
 def machine() -> str:

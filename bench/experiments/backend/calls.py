@@ -11,22 +11,26 @@ import torch.distributed as dist
 Case = tuple[str, int]  # a call and its size
 
 _BATCHES = 3
-_BYTES_A_BATCH = 2 << 20
-_MOST_REPEATS = 10
+_BATCH_SECONDS = 0.01
 
 
-def slowest_time(call: Callable[[], object], repeats: int) -> float:
+def slowest_time(call: Callable[[], object]) -> float:
     """The median over a few batches of the time that a call took on the slowest rank."""
-    samples = []
-    for _ in range(_BATCHES):
+
+    def batch(repeats: int) -> float:
         dist.barrier()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        samples.append((time.perf_counter() - start) / repeats)
-    slowest = torch.tensor(samples)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return statistics.median(slowest.tolist())
+        slowest = torch.tensor((time.perf_counter() - start) / repeats)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
+
+    # These batches also warm up, since the first calls touch fresh pages.
+    repeats = 1
+    while (seconds := batch(repeats)) * repeats < _BATCH_SECONDS:
+        repeats *= 4
+    return statistics.median([seconds, *(batch(repeats) for _ in range(_BATCHES - 1))])
 
 
 def _there_and_back(tensor: torch.Tensor, rank: int) -> None:
@@ -55,11 +59,10 @@ def time_calls(sizes: Sequence[int]) -> tuple[dict[Case, float], dict[Case, floa
         }
         if size == sizes[0]:
             cases["barrier"] = (dist.barrier, share)
-        repeats = min(max(_BYTES_A_BATCH // size, 1), _MOST_REPEATS)
         for name, (call, result) in cases.items():
             whole.fill_(rank + 1)
             share.fill_(-rank - 1)
             call()
             checksums[name, size] = result.sum().item()
-            seconds[name, size] = slowest_time(call, repeats)
+            seconds[name, size] = slowest_time(call)
     return seconds, checksums

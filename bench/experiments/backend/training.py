@@ -46,5 +46,5 @@ def time_steps() -> tuple[dict[str, float], list[float]]:
     for name, distribute in (("FSDP2 step", _sharded), ("DDP step", DistributedDataParallel)):
         step = _training_step(distribute)
         losses += [step() for _ in range(3)]
-        seconds[name] = slowest_time(step, repeats=2)
+        seconds[name] = slowest_time(step)
     return seconds, losses
