@@ -4,6 +4,7 @@ project(bucketline LANGUAGES CXX)
 option(BUCKETLINE_PYTHON "Build the Python extension modules" ON)
 option(BUCKETLINE_TESTS "Build the native tests" OFF)
 option(BUCKETLINE_STRICT "Treat warnings and register spills as errors" OFF)
+option(BUCKETLINE_UNITY "Compile each folder of the core as one file, in under half the time" ON)
 set(BUCKETLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")

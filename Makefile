@@ -11,7 +11,9 @@ RUNNABLE := .venv/runnable
 SET_UP := .venv/set-up
 DOCTEST := build/doctest/fetched
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+# Most modules are never imported, so Python compiles and keeps only those that are.
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
 	-DBUCKETLINE_TESTS=ON -DBUCKETLINE_STRICT=$(STRICT)
 WITH_PYTHON = -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
@@ -73,13 +75,14 @@ sanitized: $(SET_UP) $(DOCTEST)
 	$(CONFIGURE) -B build/address -DBUCKETLINE_SANITIZE=address,undefined $(NATIVE_ONLY)
 	$(BIN)/cmake --build build/address -j $(JOBS) --target stress_test parsers_test
 
-lint: $(DOCTEST) configure
+lint: $(DOCTEST) $(SET_UP)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	sed -n 's/^ *"file": "\(.*\.cpp\)",\?$$/\1/p' $(BUILD_DIR)/compile_commands.json | sort -u | \
-		xargs -d '\n' -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD_DIR)
+	$(CONFIGURE) -B build/lint $(WITH_PYTHON) -DBUCKETLINE_UNITY=OFF
+	sed -n 's/^ *"file": "\(.*\.cpp\)",\?$$/\1/p' build/lint/compile_commands.json | sort -u | \
+		xargs -d '\n' -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/lint
 
 format: $(SET_UP)
 	$(BIN)/ruff format

@@ -1,3 +1,6 @@
+set(CMAKE_UNITY_BUILD ${BUCKETLINE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 # Each folder is a library, and links only to what it may depend on.
 function(bucketline_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
@@ -19,7 +22,8 @@ if(BUCKETLINE_TESTS)
   target_link_libraries(print_catalogue PRIVATE bucketline_schedule)
 endif()
 
-# Only these files get wider instructions, and they run only where the processor has them.
+# Only these files get wider instructions, and they run only where the processor has them. Their
+# own options also keep them out of the unity build.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS
