@@ -6,7 +6,7 @@ import sys
 from bench.harness.cluster import Cluster, UnavailableError, gain_privileges
 from bench.harness.processes import ROOT
 
-_EXAMPLE = [str(ROOT / "examples" / "train_lm.py"), "--compare"]
+_EXAMPLE = [str(ROOT / "examples" / "train_lm.py"), "--compare", "--batch=2"]
 _GBIT = 0.5
 _ON_A_SLOW_LINK = ["--overlap-forward", "--compression=int8"]
 
@@ -15,12 +15,12 @@ def main() -> None:
     gain_privileges()
     print("\n== Two ranks on this machine\n", flush=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, *_EXAMPLE, "--steps=40"], check=True)
+    subprocess.run([*torchrun, *_EXAMPLE, "--steps=60"], check=True)
 
     print(f"\n== Two emulated hosts at {_GBIT} Gbit/s, with", *_ON_A_SLOW_LINK, "\n", flush=True)
     try:
         with Cluster(2, _GBIT) as cluster:
-            command = [sys.executable, *_EXAMPLE, "--steps=30", *_ON_A_SLOW_LINK]
+            command = [sys.executable, *_EXAMPLE, "--steps=40", *_ON_A_SLOW_LINK]
             # Both hosts would take the same GPU.
             cluster.run(command, environment={"CUDA_VISIBLE_DEVICES": ""})
     except UnavailableError as error:

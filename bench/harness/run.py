@@ -40,9 +40,7 @@ class Run:
         stolen = ticks[-1] / max(sum(ticks), 1)
         if self._targets:
             self.say(format_table(self._targets))
-        noise = (
-            f" The hypervisor took {stolen:.0%} of the cores' time." if stolen > 0.01 else ""
-        )
+        noise = f" The hypervisor took {stolen:.0%} of the cores' time." if stolen > 0.01 else ""
         self.say(f"*Section `{name}`, on {machine()}.{noise}*")
         return "\n\n".join(self._paragraphs)
 
