@@ -11,6 +11,8 @@ constexpr size_t kInlineBytes = 48;
 constexpr uint32_t kData = 1;
 constexpr uint32_t kRoom = 2;
 
+}  // namespace
+
 // One cache line, so that a small message costs one transfer.
 struct alignas(64) Envelope {
   std::atomic<uint32_t> number;  // counts from 1
@@ -20,8 +22,6 @@ struct alignas(64) Envelope {
   std::array<std::byte, kInlineBytes> contents;
 };
 static_assert(sizeof(Envelope) == 64);
-
-}  // namespace
 
 // What one end writes. The parts lie 128 bytes apart, as processors fetch lines in pairs.
 struct ShmChannel::Side {
