@@ -185,11 +185,13 @@ def use_a_compiled_ddp(folder):
 
 def compiled_collectives(compiler):
     group = dist.group.WORLD
+    # In 2.11, dynamo can ask only a group of torch's exact class for its size.
+    size = group.size() if torch.__version__ < "2.12" else None
 
     def step(values):
         values = values * 2
         dist.all_reduce(values, group=group)
-        everyones = values.new_empty(dist.get_world_size(group) * len(values))
+        everyones = values.new_empty((size or dist.get_world_size(group)) * len(values))
         dist.all_gather_into_tensor(everyones, values + 1, group=group)
         dist.reduce_scatter_tensor(values, everyones * 3, group=group)
         return values, everyones
