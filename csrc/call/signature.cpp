@@ -69,7 +69,8 @@ std::string Signature::describe() const {
               is_transfer(collective) ? text(", tag=", cuts) : "", ")");
 }
 
-Failure explain_mismatch(const std::map<int, Signature>& calls, int lane, uint64_t sequence) {
+Failure explain_mismatch(const std::map<int, Signature>& calls, const std::string& lane,
+                         uint64_t sequence) {
   std::vector<Party> parties;
   for (const auto& [rank, call] : calls) {
     auto party = std::ranges::find(parties, call, &Party::call);
@@ -81,7 +82,7 @@ Failure explain_mismatch(const std::map<int, Signature>& calls, int lane, uint64
   const bool tied = parties.size() > 1 && (&largest - 1)->ranks.size() == largest.ranks.size();
 
   Failure failure{FailureKind::kMismatch, {}, {}};
-  failure.message = text("the ranks disagree on call ", sequence + 1, " of lane ", lane, " (",
+  failure.message = text("the ranks disagree on call ", sequence + 1, " of ", lane, " (",
                          name(largest.call.collective), "): ");
   for (const Party& party : parties) {
     failure.message +=

@@ -42,6 +42,7 @@ struct Signature {
 };
 
 // Blames the ranks that differ from the largest party, or every rank where no party is largest.
-Failure explain_mismatch(const std::map<int, Signature>& calls, int lane, uint64_t sequence);
+Failure explain_mismatch(const std::map<int, Signature>& calls, const std::string& lane,
+                         uint64_t sequence);
 
 }  // namespace bucketline

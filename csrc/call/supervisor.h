@@ -11,13 +11,15 @@
 namespace bucketline {
 
 // How the GPU path reaches the control path that names the rank at fault. The host communicator
-// implements it. Every method is thread-safe, and only meet() waits for other ranks.
+// implements it. Every method is thread-safe, and only meet() and audit() wait for other ranks.
 class Supervisor {
  public:
   virtual ~Supervisor() = default;
 
-  // Has the ranks compare a call in the background. Throws if the communicator has failed.
-  virtual void announce(int lane, const Signature& call) = 0;
+  // Notes a call, so that the ranks can compare theirs later. Only a lane's first sends anything.
+  virtual void record(int lane, const Signature& call) = 0;
+  // Has them compare the calls so far. If those differ, there is a failure when it returns.
+  virtual void audit() = 0;
 
   // A barrier, which unlike a wait on the store names a rank that has died or made another call.
   virtual void meet(int lane, const WaitCheck& check) = 0;

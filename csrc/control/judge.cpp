@@ -69,7 +69,7 @@ std::optional<Failure> Judge::find_mismatch(size_t lane) {
       (calls.size() < roll_.size() && time_ - *watch.mismatched_at < kAnswerWithin)) {
     return std::nullopt;
   }
-  Failure failure = explain_mismatch(calls, static_cast<int>(lane % (lanes_ / 2)), own.finished());
+  Failure failure = explain_mismatch(calls, watch.stall.name_lane(roll_), own.finished());
   const auto late = roll_.where([&](const Roll::Peer& peer) { return !in_this_call(peer); });
   if (!late.empty()) {
     failure.message += text("; ", list_ranks(labels.of(late)), " had not made the call yet");

@@ -7,6 +7,7 @@ namespace bucketline {
 namespace {
 
 constexpr uint8_t kFailureType = 3;  // after the reasons for a report
+constexpr uint8_t kAuditType = 4;
 constexpr size_t kLongestText = 4096;
 constexpr uint32_t kLongestMessage = 1U << 19U;
 
@@ -56,6 +57,13 @@ Report parse_report(uint8_t type, std::string_view body, size_t lanes, int world
   return report;
 }
 
+Audit parse_audit(std::string_view body, size_t lanes) {
+  const auto audit = take<Audit>(body);
+  require(body.empty() && audit.is_question <= 1 && audit.lane < lanes &&
+          audit.digest.last.is_valid());
+  return audit;
+}
+
 }  // namespace
 
 std::string serialize(const ControlMessage& message) {
@@ -65,6 +73,9 @@ std::string serialize(const ControlMessage& message) {
     for (const LaneView& lane : report->lanes) put(body, lane);
     put(body, report->transfers);
     put(body, report->awaited_peer);
+  } else if (const auto* audit = std::get_if<Audit>(&message)) {
+    put(body, kAuditType);
+    put(body, *audit);
   } else {
     const auto& failure = std::get<Failure>(message);
     put(body, kFailureType);
@@ -86,9 +97,14 @@ std::optional<ControlMessage> MessageParser::next() {
   if (rest.size() < length) return std::nullopt;
   std::string_view body = rest.substr(0, length);
   const auto type = take<uint8_t>(body);
-  ControlMessage message = type == kFailureType
-                               ? ControlMessage(parse_failure(body, job_size_))
-                               : ControlMessage(parse_report(type, body, lanes_, world_size_));
+  ControlMessage message;
+  if (type == kFailureType) {
+    message = parse_failure(body, job_size_);
+  } else if (type == kAuditType) {
+    message = parse_audit(body, lanes_);
+  } else {
+    message = parse_report(type, body, lanes_, world_size_);
+  }
   pending_.erase(0, sizeof length + length);
   return message;
 }

@@ -23,8 +23,22 @@ struct Report {
   int32_t awaited_peer = -1;  // of a send or a receive for which a thread waits
 };
 
+// Stands for the first `count` calls of a lane.
+struct Digest {
+  uint64_t count = 0;
+  uint64_t hash = 0;
+  Signature last{};
+};
+
+// A question has only the count of the digest that it asks for.
+struct Audit {
+  uint32_t is_question = 0;
+  uint32_t lane = 0;
+  Digest digest{};
+};
+
 // What travels on a control connection: a length, a type, and one of these.
-using ControlMessage = std::variant<Report, Failure>;
+using ControlMessage = std::variant<Report, Failure, Audit>;
 
 std::string serialize(const ControlMessage& message);
 

@@ -22,7 +22,8 @@ Monitor::Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
       lanes_(2 * static_cast<size_t>(lanes)),
       transfers_(connections.size()),
       on_failure_(std::move(on_failure)),
-      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_) {
+      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_),
+      auditor_(rank, static_cast<int>(connections.size()), labels_) {
   const auto world_size = static_cast<int>(connections.size());
   const MessageParser parser(world_size, lanes_.size(), !labels_.are_the_groups_own());
   for (Descriptor& socket : connections) connections_.push_back({std::move(socket), parser, {}});
@@ -50,6 +51,7 @@ void Monitor::fail(const Failure& failure) {
     failed_.store(true, std::memory_order_release);
   }
   doorbell_.ring();
+  judge_consulted_.notify_all();
   on_failure_();
 }
 
@@ -94,6 +96,20 @@ Failure Monitor::explain_delay(size_t lane) {
   return judge_.explain_delay(lane);
 }
 
+void Monitor::record(int lane, const Signature& call) {
+  const std::lock_guard lock(mutex_);
+  audited_ |= 1U << lane;
+  auditor_.record(lane, call);
+}
+
+void Monitor::audit() {
+  std::unique_lock lock(mutex_);
+  auditor_.ask_all();
+  doorbell_.ring();
+  judge_consulted_.wait_for(lock, std::chrono::duration<double>(4 * kAnswerWithin),
+                            [this] { return has_failed() || closing_ || auditor_.is_settled(); });
+}
+
 void Monitor::set_timeout(double seconds) {
   const std::lock_guard lock(mutex_);
   judge_.set_timeout(seconds);
@@ -126,7 +142,11 @@ void Monitor::run() {
     if (!has_failed() && !last) consult_judge(time - std::exchange(before, time));
     if (const auto own = failure()) spread(*own);
   }
+  std::unique_lock lock(mutex_);
+  const std::vector<Audit> last_words = auditor_.last_words();
+  lock.unlock();
   for (int peer = 0; peer < std::ssize(connections_); ++peer) {
+    for (const Audit& audit : last_words) post(peer, audit);
     post_report(peer, Report::Reason::kGoodbye);
   }
 }
@@ -155,6 +175,7 @@ void Monitor::receive_from(int peer) {
     connection.socket = {};
     const std::lock_guard lock(mutex_);
     judge_.lose(peer);
+    auditor_.lose(peer);
     return;
   }
   connection.parser.feed({bytes.data(), static_cast<size_t>(count)});
@@ -164,6 +185,8 @@ void Monitor::receive_from(int peer) {
         if (heard->reason == Report::Reason::kQuestion) post_report(peer, Report::Reason::kAnswer);
         const std::lock_guard lock(mutex_);
         judge_.hear(peer, *heard);
+      } else if (const auto* audit = std::get_if<Audit>(&*message)) {
+        hear(peer, *audit);
       } else if (!has_failed()) {
         spread(std::get<Failure>(*message));
       }
@@ -175,10 +198,21 @@ void Monitor::receive_from(int peer) {
   }
 }
 
+void Monitor::hear(int peer, const Audit& audit) {
+  std::unique_lock lock(mutex_);
+  if (audit.is_question == 0) return auditor_.hear(peer, audit);
+  const Audit answer = auditor_.answer(audit);
+  lock.unlock();
+  post(peer, answer);
+}
+
 void Monitor::consult_judge(double elapsed) {
   std::unique_lock lock(mutex_);
   Judge::Ruling ruling = judge_.rule(elapsed, lanes_, transfers_);
   if (pronounced_) ruling.failure = pronounced_;
+  if (!ruling.ask.empty()) auditor_.ask_all();
+  const Auditor::Ruling audit = auditor_.rule(now());
+  if (audit.failure) ruling.failure = audit.failure;
   if (ruling.warning) {
     warning_ = std::move(ruling.warning);
     warned_at_ = now();
@@ -190,6 +224,7 @@ void Monitor::consult_judge(double elapsed) {
   judge_consulted_.notify_all();
   if (ruling.failure) return spread(*ruling.failure);
   for (const int peer : ruling.ask) post_report(peer, Report::Reason::kQuestion);
+  for (const auto& [peer, question] : audit.questions) post(peer, question);
 }
 
 void Monitor::Connection::flush() {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "control/auditor.h"
 #include "control/judge.h"
 #include "control/relay.h"
 #include "control/status.h"
@@ -32,6 +33,14 @@ class Monitor {
   LaneStatus& transfers_with(int peer) { return transfers_[peer == kAnySource ? rank_ : peer]; }
   // A thread begins to wait for a transfer with this peer. A negative number ends that.
   void note_awaited_peer(int peer) { awaited_peer_.store(peer, std::memory_order_relaxed); }
+
+  // A lane's calls are audited from its first on a GPU. See auditor.h.
+  bool is_audited(int lane) const {
+    return (audited_.load(std::memory_order_relaxed) >> lane & 1U) != 0;
+  }
+  void record(int lane, const Signature& call);
+  // Returns once all ranks have confirmed the calls so far, or after a failure or a second or two.
+  void audit();
 
   bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   std::optional<Failure> failure() const;
@@ -70,6 +79,7 @@ class Monitor {
   void run();
   void exchange_messages();
   void receive_from(int peer);
+  void hear(int peer, const Audit& audit);
   void consult_judge(double elapsed);
   void post(int peer, const ControlMessage& message);
   void spread(const Failure& failure);
@@ -87,6 +97,7 @@ class Monitor {
   mutable std::mutex mutex_;
   std::condition_variable judge_consulted_;
   Judge judge_;
+  Auditor auditor_;
   std::shared_ptr<Relay> relay_;
   std::optional<Failure> failure_;
   std::optional<Failure> pronounced_;
@@ -94,6 +105,7 @@ class Monitor {
   double warned_at_ = 0;
 
   std::atomic<int> awaited_peer_{-1};
+  std::atomic<uint32_t> audited_{0};  // a bit for each lane
   std::atomic<bool> failed_{false};
   std::atomic<bool> has_spread_{false};
   std::atomic<bool> closing_{false};

@@ -85,9 +85,13 @@ std::string Stall::describe(const Roll& roll) const {
     return describe_transfer(
         view.call, peer == kAnySource ? "any rank" : list_ranks({roll.labels().of(peer)}));
   }
+  return text(view.call.describe(), ", call ", view.finished() + 1, " of ", name_lane(roll));
+}
+
+std::string Stall::name_lane(const Roll& roll) const {
   const size_t host_lanes = roll[0].report.lanes.size() / 2;
-  return text(view.call.describe(), ", call ", view.finished() + 1, " of ",
-              *lane < host_lanes ? "lane " : "GPU lane ", *lane % host_lanes);
+  const size_t index = lane.value_or(0);
+  return text(index < host_lanes ? "lane " : "GPU lane ", index % host_lanes);
 }
 
 std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double time) {

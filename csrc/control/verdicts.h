@@ -23,6 +23,7 @@ struct Stall {
   double since = 0;            // when data last moved here
 
   std::string describe(const Roll& roll) const;
+  std::string name_lane(const Roll& roll) const;
 };
 
 // The ranks that have left without doing their part, once the call has had its grace.

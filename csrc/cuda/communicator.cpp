@@ -107,7 +107,7 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
   operation->signature.on_gpu = 1;
   supervised([&] {
     const Request& request = operation->call.request;
-    supervisor_.announce(request.lane, operation->signature);
+    supervisor_.record(request.lane, operation->signature);
     const int index = operation->serving_lane = open_lane(request.lane, check);
     const std::shared_ptr<Lane> lane = lanes_.find(index);
     lane->backlog().open(operation);
@@ -148,6 +148,14 @@ void Communicator::catch_up(const WaitCheck& check) {
     return !is_busy();
   };
   while (!supervised(is_drained)) std::this_thread::sleep_for(kDrainNap);
+  audit();
+}
+
+// Of the failures that can come once the device has finished, only this one has spoilt a result.
+void Communicator::audit() {
+  supervisor_.audit();
+  const std::optional<Failure> failure = supervisor_.failure();
+  if (failure && failure->kind == FailureKind::kMismatch) require_healthy();
 }
 
 void Communicator::close(bool abort, const WaitCheck& check) {
@@ -160,7 +168,7 @@ void Communicator::close(bool abort, const WaitCheck& check) {
   if (closed_.exchange(true)) return;
   std::exception_ptr unheard;
   try {
-    if (!abort && !failure_thrown_ && is_busy()) catch_up(check);
+    if (!abort && !failure_thrown_) is_busy() ? catch_up(check) : audit();
   } catch (...) {
     unheard = std::current_exception();
   }

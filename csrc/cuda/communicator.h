@@ -39,6 +39,7 @@ class Communicator final : public Path {
   Exchange exchange_on(int lane, const WaitCheck& check);
   int open_lane(int index, const WaitCheck& check);
   bool fits_on_all_ranks(int index, const WaitCheck& check);
+  void audit();
   void require_healthy();
   template <typename Work>
   auto supervised(Work work);

@@ -37,7 +37,7 @@ Communicator::Communicator(Endpoint& endpoint, const Roster& roster, Processors 
                roster.lanes, patience, [doorbell = mesh_.doorbell] { doorbell->ring(); }),
       engine_(topology_, link_, mesh_, monitor_) {}
 
-void Communicator::prepare(Operation& operation) const {
+void Communicator::prepare(Operation& operation) {
   if (operation.call.request.algorithm == Algorithm::kNccl) {
     throw ValueError("algorithm 'nccl' needs CUDA tensors");
   }
@@ -48,6 +48,10 @@ void Communicator::prepare(Operation& operation) const {
   // It throws for an algorithm without halves, which must happen before anything is queued.
   if (operation.call.request.half != Half::kBoth) halving_form(operation.call.request, {});
   operation.signature = operation.call.signature();
+  const Request& request = operation.call.request;
+  if (monitor_.is_audited(request.lane) && !is_transfer(request.collective)) {
+    monitor_.record(request.lane, operation.signature);
+  }
 }
 
 void Communicator::run(Operation& operation, const WaitCheck& check) {
@@ -111,7 +115,11 @@ Algorithm Communicator::choose_all_reduce(size_t bytes) const {
       .form->algorithm;
 }
 
-void Communicator::announce(int lane, const Signature& call) {
+void Communicator::record(int lane, const Signature& call) {
+  const bool is_first = !monitor_.is_audited(lane);
+  monitor_.record(lane, call);
+  if (!is_first) return;
+  // A barrier under the call's signature makes sure that all ranks begin their logs at one call.
   auto barrier = std::make_shared<Operation>();
   barrier->call.request = {.collective = Collective::kBarrier, .lane = lane};
   barrier->signature = call;

@@ -52,7 +52,8 @@ class Communicator final : public Path, public Supervisor {
   const Topology& topology() const { return topology_; }
   Algorithm choose_all_reduce(size_t bytes) const;
 
-  void announce(int lane, const Signature& call) override;
+  void record(int lane, const Signature& call) override;
+  void audit() override { monitor_.audit(); }
   void meet(int lane, const WaitCheck& check) override;
   void device_started(int lane, const Signature& call) override;
   void device_finished(int lane) override;
@@ -60,7 +61,7 @@ class Communicator final : public Path, public Supervisor {
   std::optional<Failure> failure() const override { return monitor_.failure(); }
 
  private:
-  void prepare(Operation& operation) const;
+  void prepare(Operation& operation);
 
   int lanes_;
   Topology topology_;

@@ -47,8 +47,6 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
       first.collect(rank.stream);
       second.collect(rank.stream);
       rank.gpu.catch_up({});
-      // Copies of unequal sizes do not block, so only the hosts' comparison of the call objects.
-      if (rank.route.slots && fault == Fault::kOtherCount) rank.host.meet(0, {});
     });
     REQUIRE_MESSAGE((failure.kind == kind && failure.ranks == ranks &&
                      failure.message.find(words) != std::string::npos),
@@ -141,6 +139,33 @@ TEST_CASE("names the rank over the peer transport") {
   expect_verdict(Fault::kOtherCount, kMismatch, {kCulprit}, "rank 3 has count=999", on_device);
   expect_verdict(Fault::kNcclError, kOther, {kCulprit}, "injected NCCL error", on_two_hosts);
   expect_verdict(Fault::kSilentNetwork, kTimeout, {}, "no data moves", on_device);
+}
+
+// Sums and maxima fit together on the device, so nothing stalls.
+TEST_CASE("a mismatch that the device finishes is named") {
+  for (const bool asks : {true, false}) {
+    run_gpu_ranks({.ranks = 3}, [&](const Rank& rank) {
+      const Trial sum{{.algorithm = Algorithm::kRing}, DType::kFloat32, 8};
+      Trial odd = sum;
+      if (rank.index == 1) odd.request.op = ReduceOp::kMax;
+      TrialRun usual(sum, rank);
+      TrialRun unusual(odd, rank);
+      rank.together([] { stand_in::set_policy({}); });
+      const Failure failure = failure_of([&] {
+        for (int call = 0; call < 20; ++call) (call == 6 ? unusual : usual).submit(rank.stream);
+        if (asks) return rank.gpu.catch_up({});
+        for (const double end = now() + 30; now() < end;) {
+          rank.gpu.is_completed(usual.operation());
+          std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        }
+      });
+      REQUIRE((failure.kind == FailureKind::kMismatch && failure.ranks == std::vector{1}));
+      REQUIRE(failure.message ==
+              "the ranks disagree on call 7 of GPU lane 0 (all_reduce): rank 1 "
+              "has op=max; ranks 0, 2 have op=sum");
+      rank.gpu.close(false, {});
+    });
+  }
 }
 
 // The host runs ahead of a stuck device until CUDA blocks it, and only an abort can free it then.

@@ -37,7 +37,8 @@ std::string complaint_of(Action action) {
 // Gives all ranks the first symptom at once, where the real one takes most of a second.
 class HastySupervisor final : public Supervisor {
  public:
-  void announce(int /*lane*/, const Signature& /*call*/) override {}
+  void record(int /*lane*/, const Signature& /*call*/) override {}
+  void audit() override {}
   void meet(int /*lane*/, const WaitCheck& /*check*/) override {}
   void device_started(int /*lane*/, const Signature& /*call*/) override {}
   void device_finished(int /*lane*/) override {}

@@ -18,6 +18,7 @@ foreach(name judge kernels parsers schedule stress)
   target_link_libraries(${name}_test PRIVATE bucketline_host test_main)
 endforeach()
 target_sources(schedule_test PRIVATE hierarchy_test.cpp)
+target_sources(judge_test PRIVATE auditor_test.cpp)
 target_sources(parsers_test PRIVATE parsers_fuzz.cpp)
 # It passes vectors wider than the registers, but only within the file.
 target_compile_options(kernels_test PRIVATE -Wno-psabi)

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "control/auditor.h"
 #include "control/judge.h"
 #include "control/messages.h"
 #include "host/transfers/peer_transfers.h"
@@ -59,6 +60,8 @@ void as_handshake(std::span<const char> bytes) {
 void as_control_messages(std::span<const char> bytes) {
   MessageParser parser(kWorldSize, kLanes);
   Judge judge(0, {"a", "b", "c"}, kLanes, {});
+  Auditor auditor(0, kWorldSize, {});
+  for (int call = 0; call < 3; ++call) auditor.record(0, {.on_gpu = 1});
   std::vector<LaneStatus> lanes(kLanes);
   std::vector<LaneStatus> transfers(kWorldSize);
   lanes[0].start({});
@@ -71,6 +74,11 @@ void as_control_messages(std::span<const char> bytes) {
       while (const auto message = parser.next()) {
         understood += serialize(*message);
         if (const auto* report = std::get_if<Report>(&*message)) judge.hear(1, *report);
+        if (const auto* audit = std::get_if<Audit>(&*message)) {
+          require(auditor.answer(*audit).digest.count <= 3);
+          auditor.hear(1, *audit);
+          auditor.rule(static_cast<double>(at));
+        }
         for (int tick = 0; tick < 4; ++tick) judge.rule(1, lanes, transfers);
       }
     }

@@ -34,6 +34,7 @@ TEST_CASE("damaged messages do no harm") {
   const std::array samples = {
       bytes_of(Hello{{}, 2, 1}),
       serialize(Report{Report::Reason::kAnswer, {{1, 7, {}}, {}}}) +
+          serialize(Audit{.digest = {1, 2}}) +
           serialize(Failure{FailureKind::kPeer, "rank 2 died", {2}}),
       bytes_of(std::array<uint64_t, 2>{0, 5}) + "hello",
       three_transfers(),
@@ -65,6 +66,7 @@ TEST_CASE("lengths and values are checked") {
   REQUIRE(is_refused(serialize(Failure{FailureKind::kPeer, "gone", {3}})));
   REQUIRE(is_refused(serialize(Report{Report::Reason::kAnswer, {{}}})));
   REQUIRE(is_refused(serialize(Report{Report::Reason::kAnswer, {{}, {1, 0, {.on_gpu = 2}}}})));
+  REQUIRE((!is_refused(serialize(Audit{.lane = 1})) && is_refused(serialize(Audit{.lane = 2}))));
   REQUIRE((is_refused(bytes_of(uint32_t{0})) && is_refused(bytes_of(~uint32_t{0}))));
 
   const auto admits = [](const Hello& hello) {
