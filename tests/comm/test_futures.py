@@ -2,6 +2,7 @@
 
 import datetime
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,27 @@ def _a_callback_may_wait_for_another_collective(comm):
     if comm.rank == 0:
         dist.barrier()
     assert chained.wait().tolist() == [9, 9]
+
+
+def _callbacks_keep_their_order_unless_one_waits_for_the_next(comm):
+    order = []
+
+    def keep_busy(number, _):
+        comm.barrier(lane=1)
+        order.append(number)
+
+    if comm.rank != 0:
+        dist.barrier()
+    futures = [comm.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(8)]
+    if comm.rank == 0:
+        last = futures[-2].then(lambda _: futures[-1].wait()[0].item())
+        ends = [futures[number].then(partial(keep_busy, number)) for number in range(6)]
+        dist.barrier()
+        torch.futures.wait_all(ends)
+        assert order == list(range(6)) and last.wait() == 3
+    else:
+        for _ in range(6):
+            comm.barrier(lane=1)
 
 
 def _a_pending_receive_holds_up_no_future(comm):
@@ -78,6 +100,7 @@ def _futures():
     with Communicator() as comm:
         _futures_complete_by_themselves(comm)
         _a_callback_may_wait_for_another_collective(comm)
+        _callbacks_keep_their_order_unless_one_waits_for_the_next(comm)
         _a_pending_receive_holds_up_no_future(comm)
         _a_wait_gives_up_and_the_call_goes_on(comm)
         last = comm.all_reduce(torch.ones(500_000), async_op=True).get_future()

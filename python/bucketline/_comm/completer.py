@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -16,21 +17,31 @@ _log = logging.getLogger("bucketline")
 # Gets the call's failure, if it failed.
 Callback = Callable[[Error | None], object]
 
+_THREAD_NAME = "bucketline-futures"
+# A thread that waits for one of our calls wakes several times in this many seconds.
+_LONGEST_SLEEP = 0.2
+
 
 class Completer:
-    """Runs callbacks on a thread of its own, since the engine's threads never take the GIL."""
+    """Runs callbacks on threads of its own, since the engine's threads never take the GIL.
+
+    Callbacks run one after another, so that the calls which they start have the same order on all
+    ranks. But one that falls asleep may be waiting for the next, as Gloo's two threads allow.
+    """
 
     def __init__(self, endings: _core.Endings) -> None:
         self._endings = endings
         self._tickets = itertools.count(1)
         self._watched: dict[int, tuple[_core.Work, Callback]] = {}
-        self._thread = threading.Thread(target=self._serve, name="bucketline-futures", daemon=True)
+        self._threads: list[threading.Thread] = []
         self._starting = threading.Lock()
+        self._next_in_line = threading.Lock()
+        self._running: tuple[threading.Event, int] | None = None  # with its thread's CPU clock
 
     def when_done(self, work: _core.Work, callback: Callback) -> None:
         # A callback that starts a collective may go on to wait for its future, as PowerSGD's do.
         # A transfer cannot be awaited here, since its match may depend on what the callback does.
-        if threading.current_thread() is self._thread and not _core.is_transfer(work):
+        if threading.current_thread() in self._threads and not _core.is_transfer(work):
             _finish(work, callback)
             return
         ticket = next(self._tickets)
@@ -45,8 +56,9 @@ class Completer:
             _finish(work, callback)
             return
         with self._starting:
-            if self._thread.ident is None:
-                self._thread.start()
+            while len(self._threads) < 2:
+                self._threads.append(threading.Thread(None, self._serve, _THREAD_NAME, daemon=True))
+                self._threads[-1].start()
 
     def future_of(
         self, work: _core.Work, tensors: list[torch.Tensor]
@@ -57,15 +69,35 @@ class Completer:
 
     def join(self) -> None:
         """Once the dispatcher is closed, waits for the last callbacks."""
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() not in self._threads:
+            for thread in filter(threading.Thread.is_alive, self._threads):
+                thread.join()
 
     def _serve(self) -> None:
-        while (ticket := self._endings.next()) is not None:
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+        while True:
+            with self._next_in_line:
+                if (ticket := self._endings.next()) is None:
+                    return
+                if self._running is not None:
+                    _await_end_or_sleep(*self._running)
+                self._running = (ended := threading.Event(), clock)
             try:
                 _finish(*self._watched.pop(ticket))
             except Exception:
                 _log.exception("the callback of an asynchronous call raised")
+            finally:
+                ended.set()
+
+
+def is_in_callback() -> bool:
+    return threading.current_thread().name == _THREAD_NAME
+
+
+def _await_end_or_sleep(ended: threading.Event, clock: int) -> None:
+    used = None
+    while not ended.is_set() and used != (used := time.clock_gettime_ns(clock)):
+        ended.wait(_LONGEST_SLEEP)
 
 
 def _finish(work: _core.Work, callback: Callback) -> None:
