@@ -50,6 +50,9 @@ class Entry {
         future_of_(std::move(future_of)),
         profiler_(py::module_::import("torch.autograd.profiler").attr("__dict__")) {
     std::ranges::transform(kNames, names_.begin(), interned);
+    for (const py::handle sign : tracers_.attr("SIGNS_OF_TRACING")) {
+      signs_of_tracing_.push_back(py::reinterpret_borrow<py::object>(sign));
+    }
   }
 
   py::object call(PyObject* const* values, size_t positional, PyObject* keywords) {
@@ -60,6 +63,7 @@ class Entry {
       throw TypeError(
           text("async_op must be True or False; got ", std::string(py::repr(async_op))));
     }
+    if (may_be_traced()) tracers_.attr("refuse_recording")();
     std::optional<Entered> range;
     if (PyDict_GetItemWithError(profiler_.ptr(), is_profiling_.ptr()) == Py_True) {
       range.emplace(profiler_["record_function"](range_name(request.collective)));
@@ -77,6 +81,14 @@ class Entry {
     std::array<py::object, kOptions> options;
     Request request;
   };
+
+  bool may_be_traced() const {
+    return std::ranges::any_of(signs_of_tracing_, [](const py::object& sign) {
+      const auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(sign.ptr()));
+      if (!answer) throw py::error_already_set();
+      return PyObject_IsTrue(answer.ptr()) != 0;
+    });
+  }
 
   Arguments bind(PyObject* const* values, size_t positional, PyObject* keywords) {
     if (positional < 1 || positional > 3) throw TypeError("expected a collective and its tensors");
@@ -132,6 +144,8 @@ class Entry {
   py::function future_of_;
   py::dict profiler_;
   py::object is_profiling_ = interned("_is_profiler_enabled");
+  py::object tracers_ = py::module_::import("bucketline._comm.tracers");
+  std::vector<py::object> signs_of_tracing_;
   std::array<py::object, kNames.size()> names_;
   py::object last_keywords_;
   std::vector<size_t> last_parameters_;

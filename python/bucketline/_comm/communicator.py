@@ -6,10 +6,13 @@ from types import TracebackType
 from typing import Any
 
 import torch.distributed as dist
+from torch.autograd.graph import increment_version
 
 from bucketline._comm.context import Context, Tensors, Work, refuse_closed
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
+
+_LISTS = (list, tuple)
 
 
 class Communicator:
@@ -18,6 +21,7 @@ class Communicator:
     A call takes one tensor, or a list that it treats as one fused buffer. All ranks must make the
     same collectives on a lane in the same order. With `async_op=True` a call returns a handle with
     `wait()`, `is_completed()` and `get_future()`, and its tensors belong to it until it has ended.
+    Autograd learns of a change to a tensor wherever it does with Gloo's collectives.
     """
 
     __module__ = "bucketline"
@@ -59,7 +63,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Leaves the reduction on every rank, with the same bits."""
-        return self._run(
+        work = self._run(
             "all_reduce",
             tensors,
             op=op,
@@ -68,6 +72,9 @@ class Communicator:
             lane=lane,
             async_op=async_op,
         )
+        if isinstance(tensors, _LISTS):
+            increment_version(tensors)
+        return work
 
     def broadcast(
         self,
@@ -109,7 +116,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Reduces `input`, and leaves share r of the result in rank r's `output`."""
-        return self._run(
+        work = self._run(
             "reduce_scatter",
             output,
             input,
@@ -118,6 +125,8 @@ class Communicator:
             lane=lane,
             async_op=async_op,
         )
+        increment_version(output)
+        return work
 
     def all_gather(
         self,
@@ -129,9 +138,11 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Fills `output` with every rank's `input`, in the order of the ranks."""
-        return self._run(
+        work = self._run(
             "all_gather", output, input, algorithm=algorithm, lane=lane, async_op=async_op
         )
+        increment_version(output)
+        return work
 
     def gather(
         self,
@@ -143,7 +154,10 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Fills the root's `output` with every rank's `input`. Other ranks' `output` is ignored."""
-        return self._run("gather", output, input, root=root, lane=lane, async_op=async_op)
+        work = self._run("gather", output, input, root=root, lane=lane, async_op=async_op)
+        if output is not None and root == self.rank:
+            increment_version(output)
+        return work
 
     def scatter(
         self,
@@ -171,7 +185,7 @@ class Communicator:
 
         The sizes count each share's elements. Without them the shares are equal.
         """
-        return self._run(
+        work = self._run(
             "all_to_all",
             output,
             input,
@@ -180,6 +194,9 @@ class Communicator:
             lane=lane,
             async_op=async_op,
         )
+        if isinstance(output, _LISTS):
+            increment_version(output)
+        return work
 
     def send(
         self, tensors: Tensors, dst: int, tag: int = 0, *, lane: int = 0, async_op: bool = False
