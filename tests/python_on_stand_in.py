@@ -5,9 +5,7 @@ their device and stream, and its NVTX ranges, have to be replaced.
 """
 
 import concurrent.futures
-import contextlib
 import ctypes
-import functools
 import importlib.util
 import sys
 
@@ -15,18 +13,15 @@ import torch
 import torch.distributed as dist
 
 import bucketline
+import stand_in_streams
+from bucketline import _streams
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
 from ranks import run_ranks
+from stand_in_streams import controls
 
 NVTX_RANGES = []  # those that any rank has opened
-
-
-@functools.cache
-def controls():
-    """The functions of stand_in_controls.cpp."""
-    return ctypes.CDLL(built(PROGRAMS, "_cuda*.so"))
 
 
 def _disguise_tensors():
@@ -45,20 +40,15 @@ def load_stand_in():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     _disguise_tensors()
-    torch.cuda.device = contextlib.nullcontext
     torch.cuda.mem_get_info = lambda _: (80 << 30, 80 << 30)
-    torch.cuda.nvtx.range = lambda name: contextlib.nullcontext(NVTX_RANGES.append(name))
+    torch.cuda.nvtx.range_push = NVTX_RANGES.append
+    torch.cuda.nvtx.range_pop = lambda: None
+    _streams.cuda, _streams._GPU = stand_in_streams, "cpu"
 
 
 def keep_stream_order():
     """Torch's work on CPU tensors runs at once, so the host must wait wherever the stream does."""
-
-    @contextlib.contextmanager
-    def awaiting_stream(_device):
-        yield
-        controls().stand_in_await_stream()
-
-    torch.cuda.device = awaiting_stream
+    controls().stand_in_let_host_follow_streams()
 
 
 def share_a_gpu(*bodies):

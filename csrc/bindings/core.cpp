@@ -106,6 +106,7 @@ void bind_dispatcher(py::module_& module) {
            })
       .def("own_elements", &Dispatcher::own_elements)
       .def("await_gpu", &Dispatcher::await_gpu)
+      .def("reduce_in_place", &Dispatcher::reduce_in_place)
       .def("is_busy", &Dispatcher::is_busy)
       .def("abort", &Dispatcher::abort)
       .def("fail", [](Dispatcher& self, const py::handle& error) { self.fail(failure_of(error)); })

@@ -26,7 +26,8 @@ const char* route_name(std::optional<cuda::SlotKind> slots) {
 py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> hosts, int lanes,
                       double timeout, int device, const std::string& transport,
                       bool tries_device_slots, const std::string& nccl_path, std::string nccl_host,
-                      cuda::Exchange exchange, Listener listener) {
+                      bool orders_launches, cuda::Exchange exchange, Listener listener,
+                      cuda::Communicator::Warn warn) {
   using enum cuda::TransportChoice;
   const Topology topology{rank, std::move(hosts)};
   const std::map<std::string, cuda::TransportChoice> choices = {
@@ -38,7 +39,8 @@ py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> 
       .timeout = timeout,
       .transport = choices.at(transport),
       .first_slots = tries_device_slots ? cuda::SlotKind::kDevice : cuda::SlotKind::kHost,
-      .nccl_host = std::move(nccl_host)};
+      .nccl_host = std::move(nccl_host),
+      .orders_launches = orders_launches};
   cuda::nccl::Api api{};
   try {
     api = cuda::nccl::load(nccl_path);
@@ -50,7 +52,7 @@ py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> 
     tell(route_name(news.slots), news.nccl_serves, news.setbacks);
   };
   Path* path = new cuda::Communicator(settings, api, *supervisor.get_pointer<Supervisor>(),
-                                      std::move(exchange), report);
+                                      std::move(exchange), report, std::move(warn));
   return {path, "bucketline.Path", [](void* owned) { delete static_cast<Path*>(owned); }};
 }
 
@@ -84,5 +86,6 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("open_path", open_path, py::kw_only(), py::arg("supervisor"), py::arg("rank"),
              py::arg("hosts"), py::arg("lanes"), py::arg("timeout"), py::arg("device"),
              py::arg("transport"), py::arg("tries_device_slots"), py::arg("nccl_path"),
-             py::arg("nccl_host"), py::arg("exchange"), py::arg("listener"));
+             py::arg("nccl_host"), py::arg("orders_launches"), py::arg("exchange"),
+             py::arg("listener"), py::arg("warn"));
 }

@@ -19,10 +19,6 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("bucketline").attr("warning")("%s", message);
 }
 
-py::object torch_cuda() {
-  return py::module_::import("torch.cuda");
-}
-
 void refuse_what_gpus_lack(const Call& call) {
   const Request& request = call.request;
   if (is_personalized(request.collective) || is_transfer(request.collective)) {
@@ -67,8 +63,10 @@ void Dispatcher::use_gpu(int device) {
   if (gpu_ == nullptr) {
     const py::capsule supervisor(static_cast<Supervisor*>(host_.get()), "bucketline.Supervisor");
     const py::capsule path = open_gpu_(device, supervisor);
+    const py::module_ nvtx = py::module_::import("torch.cuda.nvtx");
     // Another thread may have got there meanwhile.
     if (gpu_ == nullptr) {
+      nvtx_ = nvtx;
       std::tie(gpu_owner_, gpu_, gpu_device_) = std::tuple(path, path.get_pointer<Path>(), device);
     }
   }
@@ -76,11 +74,10 @@ void Dispatcher::use_gpu(int device) {
   throw ValueError(text("this communicator serves cuda:", gpu_device_, "; got cuda:", device));
 }
 
-// Calls action(torch's current stream), without the GIL, and leaves torch's device as it was.
+// Calls action(torch's current stream), without the GIL.
 template <typename Action>
 auto Dispatcher::on_gpu(Action action) {
   refuse_forked_use();
-  const Entered device(torch_cuda().attr("device")(gpu_device_));
   const StreamHandle stream = current_stream(gpu_device_);
   const WithoutGil unlocked;
   return action(stream);
@@ -133,16 +130,17 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
 void Dispatcher::submit(const std::shared_ptr<KeptOperation>& operation) {
   if (operation->device == kHostDevice) return host_->submit(operation, check_);
   use_gpu(operation->device);
-  const Request& request = operation->call.request;
-  const Entered range(torch_cuda().attr("nvtx").attr("range")(range_name(request.collective)));
-  on_gpu([&](StreamHandle stream) {
-    operation->stream = stream;
-    gpu_->submit(operation, check_);
-  });
-  if (operation->serving_lane != request.lane && !std::exchange(has_warned_of_memory_, true)) {
-    warn(text("lane ", request.lane,
-              " does not fit in some rank's GPU memory, so its calls run on lane 0"));
+  nvtx_.attr("range_push")(range_name(operation->call.request.collective));
+  try {
+    on_gpu([&](StreamHandle stream) {
+      operation->stream = stream;
+      gpu_->submit(operation, check_);
+    });
+  } catch (...) {
+    nvtx_.attr("range_pop")();
+    throw;
   }
+  nvtx_.attr("range_pop")();
 }
 
 void Dispatcher::wait(KeptOperation& operation, std::optional<double> timeout) {
@@ -187,6 +185,10 @@ void Dispatcher::await_gpu() {
   if (gpu_ == nullptr) return;
   on_gpu([&](StreamHandle) { gpu_->catch_up(check_); });
   keeper_.let_go_of_finished();
+}
+
+void Dispatcher::reduce_in_place(size_t packs_below) {
+  if (gpu_ != nullptr) on_gpu([&](StreamHandle) { gpu_->reduce_in_place(packs_below); });
 }
 
 void Dispatcher::abort(const std::string& reason) {

@@ -48,6 +48,8 @@ class Dispatcher {
                                                       pybind11::handle tensors);
 
   void await_gpu();
+  // See Path. The GPU's must be open.
+  void reduce_in_place(size_t packs_below);
 
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }
   void abort(const std::string& reason);
@@ -74,7 +76,7 @@ class Dispatcher {
   pybind11::object gpu_owner_;
   Path* gpu_ = nullptr;
   int gpu_device_ = kHostDevice;
-  bool has_warned_of_memory_ = false;
+  pybind11::object nvtx_;
   WaitCheck check_ = [this] { check_while_waiting(); };
 };
 

@@ -12,6 +12,11 @@ class Path {
  public:
   virtual ~Path() = default;
 
+  // A promise that all ranks cut their all-reduces into the same tensors from here on. A GPU then
+  // has NCCL reduce those where they lie, unless they have fewer than `packs_below` bytes on
+  // average.
+  virtual void reduce_in_place(size_t /*packs_below*/) {}
+
   // Bad arguments throw before anything is sent. The path keeps a share in the operation for as
   // long as it may use its memory, which on a GPU can be so even if this throws.
   virtual void submit(std::shared_ptr<Operation> operation, const WaitCheck& check) = 0;

@@ -18,15 +18,17 @@ constexpr double kSecondsForRelease = 5;
 }  // namespace
 
 Communicator::Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
-                           Exchange exchange, Router::Listener listener)
+                           Exchange exchange, Router::Listener listener, Warn warn)
     : settings_(settings),
       api_(api),
       supervisor_(supervisor),
       exchange_(std::move(exchange)),
+      warn_(std::move(warn)),
+      device_(settings.device),
       router_(settings, std::move(listener)),
       lanes_(settings.device, settings.lanes),
       watchdog_(settings.device, supervisor, lanes_),
-      did_not_fit_(settings.lanes) {}
+      is_left_out_(settings.lanes) {}
 
 // Ending NCCL in good order is a collective, which a destructor must not start.
 Communicator::~Communicator() {
@@ -79,32 +81,46 @@ Exchange Communicator::exchange_on(int lane, const WaitCheck& check) {
   };
 }
 
-// It is asked beforehand, since a rank that fails inside NCCL's set-up leaves the others stuck.
-bool Communicator::fits_on_all_ranks(int index, const WaitCheck& check) {
-  const bool fits = free_memory() >= router_.room_for_lane();
-  return std::ranges::count(exchange_on(index, check)(fits ? "fits" : ""), "") == 0;
-}
-
 // Returns the lane that serves `index`. Lane 0 can stand in for any, as all calls come in one
 // order.
 int Communicator::open_lane(int index, const WaitCheck& check) {
   if (lanes_.find(index)) return index;
-  if (index != 0 && (did_not_fit_[index] || !fits_on_all_ranks(index, check))) {
-    did_not_fit_[index] = true;
-    return open_lane(0, check);
+  if (index != 0 && !is_left_out_[index]) {
+    const std::string obstacle = router_.obstacle_to_another_lane(exchange_on(index, check));
+    is_left_out_[index] = !obstacle.empty();
+    if (is_left_out_[index])
+      warn_(text("lane ", index, " ", obstacle, ", so its calls run on lane 0"));
   }
+  if (is_left_out_[index]) return open_lane(0, check);
   kernels::preload();
   lanes_.add(index, std::make_shared<Lane>(index, settings_, api_, supervisor_));
   return index;
 }
 
+void Communicator::reduce_in_place(size_t packs_below) {
+  const std::lock_guard lock(submitting_);
+  packs_below_ = packs_below;
+}
+
+bool Communicator::stays_in_place(const Call& call) const {
+  const std::vector<Span>& tensors = call.output.spans();
+  const Request& request = call.request;
+  return packs_below_ && request.collective == Collective::kAllReduce &&
+         request.half == Half::kBoth && std::ranges::all_of(tensors, &Span::is_contiguous) &&
+         (tensors.size() < 2 || call.bytes() / tensors.size() >= *packs_below_);
+}
+
 void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck& check) {
   const std::lock_guard lock(submitting_);
   if (closed_) throw Error("the communicator is closed");
-  use_device(settings_.device);
+  const DeviceSwitch::Scope device(device_);
   check_arguments(*operation);
   operation->signature = operation->call.signature();
   operation->signature.on_gpu = 1;
+  const bool in_place = stays_in_place(operation->call);
+  for (const Span& tensor : operation->call.output.spans()) {
+    if (in_place) operation->signature.cuts = mix(operation->signature.cuts, tensor.bytes);
+  }
   supervised([&] {
     const Request& request = operation->call.request;
     supervisor_.record(request.lane, operation->signature);
@@ -112,14 +128,14 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
     const std::shared_ptr<Lane> lane = lanes_.find(index);
     lane->backlog().open(operation);
     router_.connect(*lane, request, exchange_on(index, check), check);
-    lane->enqueue(*operation, check);
+    lane->enqueue(*operation, in_place, check);
   });
 }
 
 void Communicator::wait(const Operation& operation, StreamHandle stream,
                         const WaitCheck& /*check*/) {
   supervised([&] {
-    use_device(settings_.device);
+    const DeviceSwitch::Scope device(device_);
     const auto lane = lanes_.find(operation.serving_lane);
     if (lane) lane->backlog().hold(operation.number, as_stream(stream));
   });
@@ -127,6 +143,7 @@ void Communicator::wait(const Operation& operation, StreamHandle stream,
 
 bool Communicator::is_completed(const Operation& operation) {
   return supervised([&] {
+    const DeviceSwitch::Scope device(device_);
     if (const auto lane = lanes_.find(operation.serving_lane)) lane->poll();
     return operation.state == Operation::State::kDone;
   });
@@ -144,6 +161,7 @@ void Communicator::catch_up(const WaitCheck& check) {
       check();
       checked = now();
     }
+    const DeviceSwitch::Scope device(device_);
     for (const auto& lane : lanes_.in_use()) lane->poll();
     return !is_busy();
   };

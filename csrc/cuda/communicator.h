@@ -1,11 +1,15 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "call/path.h"
 #include "call/supervisor.h"
+#include "cuda/driver.h"
 #include "cuda/lanes.h"
 #include "cuda/router.h"
 #include "cuda/settings.h"
@@ -14,15 +18,17 @@
 namespace bucketline::cuda {
 
 // Collectives on one GPU's memory. All ranks must submit their calls in one order, across all
-// lanes: they can deadlock otherwise. Methods that involve a stream leave the communicator's device
-// current. After a failure all but close() throw it.
+// lanes: they can deadlock otherwise. After a failure all methods but close() throw it.
 class Communicator final : public Path {
  public:
-  // The supervisor must outlive it. `exchange` and `listener` are called when a lane connects.
+  using Warn = std::function<void(const std::string&)>;
+
+  // The supervisor must outlive it. The three functions are called when a lane connects.
   Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
-               Exchange exchange, Router::Listener listener = {});
+               Exchange exchange, Router::Listener listener, Warn warn);
   ~Communicator() override;
 
+  void reduce_in_place(size_t packs_below) override;
   void submit(std::shared_ptr<Operation> operation, const WaitCheck& check) override;
   void wait(const Operation& operation, StreamHandle stream, const WaitCheck& check) override;
   bool is_completed(const Operation& operation) override;
@@ -38,7 +44,7 @@ class Communicator final : public Path {
   void check_arguments(const Operation& operation) const;
   Exchange exchange_on(int lane, const WaitCheck& check);
   int open_lane(int index, const WaitCheck& check);
-  bool fits_on_all_ranks(int index, const WaitCheck& check);
+  bool stays_in_place(const Call& call) const;
   void audit();
   void require_healthy();
   template <typename Work>
@@ -48,12 +54,15 @@ class Communicator final : public Path {
   const nccl::Api api_;
   Supervisor& supervisor_;
   Exchange exchange_;
+  Warn warn_;
+  const DeviceSwitch device_;
   Router router_;
   Lanes lanes_;
   Watchdog watchdog_;
 
   std::mutex submitting_;  // puts the launches of all threads in one order
-  std::vector<bool> did_not_fit_;
+  std::vector<bool> is_left_out_;
+  std::optional<size_t> packs_below_;
   std::atomic<bool> closed_{false};
   std::atomic<bool> cut_short_{false};
   std::atomic<bool> failure_thrown_{false};

@@ -13,6 +13,7 @@ constexpr int kBlocksOfLaterLanes = 16;
 
 Lane::Lane(int index, const Settings& settings, const nccl::Api& api, Supervisor& supervisor)
     : index_(index),
+      device_(settings.device),
       rank_(settings.topology.rank),
       connection_(api),
       executor_(settings, connection_, stream_.get(), kernel_stream_.get()),
@@ -35,10 +36,10 @@ std::shared_ptr<peer::Transport> Lane::peers() const {
   return peers_;
 }
 
-void Lane::enqueue(const Operation& operation, const WaitCheck& check) {
+void Lane::enqueue(const Operation& operation, bool in_place, const WaitCheck& check) {
   inputs_ready_.record(as_stream(operation.stream));
   inputs_ready_.hold(stream_.get());
-  executor_.enqueue(operation.call, peers().get(), check);
+  executor_.enqueue(operation.call, in_place, peers().get(), check);
   backlog_.seal(stream_.get());
 }
 
@@ -55,6 +56,7 @@ void Lane::abort() {
   connection_.abort();
   if (const auto transport = peers()) {
     transport->stop();
+    cudaSetDevice(device_);
     await_streams();
   }
 }

@@ -27,15 +27,15 @@ class Lane {
   // The lane holds a transport from before its test, so that an abort reaches it there too.
   void set_peers(std::shared_ptr<peer::Transport> peers);
   peer::Workspace workspace() const { return {executor_.memory(), stream_.get()}; }
-  void enqueue(const Operation& operation, const WaitCheck& check);
+  void enqueue(const Operation& operation, bool in_place, const WaitCheck& check);
 
   // Null if the lane has none.
   std::shared_ptr<peer::Transport> peers() const;
 
   // Updates the backlog, and throws what CUDA or NCCL has to report.
   void poll();
-  // Makes NCCL's kernels quit. With a peer transport it also blocks until the streams are empty, so
-  // another thread has to end their waits meanwhile.
+  // Makes NCCL's kernels quit, before any call to CUDA. With a peer transport it then blocks until
+  // the streams are empty, so another thread has to end their waits meanwhile.
   void abort();
   // Blocks until the device is done with the lane, even after a call that broke off, and fails
   // the operations that are left.
@@ -48,6 +48,7 @@ class Lane {
   void await_streams();
 
   int index_;
+  int device_;
   int rank_;
   bool has_nccl_ = false;
   Stream stream_ = make_urgent_stream();

@@ -14,7 +14,6 @@ namespace {
 // reach those ranks first.
 constexpr std::chrono::milliseconds kHeadStartForVerdict(50);
 constexpr std::chrono::milliseconds kBetweenStores(1);
-constexpr int kNoDevice = -1;
 
 void wait_at_most(const std::future<void>& future, double seconds) {
   future.wait_for(std::chrono::duration<double>(seconds));
@@ -22,14 +21,12 @@ void wait_at_most(const std::future<void>& future, double seconds) {
 
 // Unlike std::async's, this future does not wait for the work when it is dropped.
 template <typename Work>
-std::future<void> in_background(int device, Work work) {
-  auto task =
-      std::make_shared<std::packaged_task<void()>>([device, own = std::move(work)]() mutable {
-        // What the work owns must be gone before its future is ready.
-        Work last_owner = std::move(own);
-        if (device != kNoDevice) cudaSetDevice(device);
-        last_owner();
-      });
+std::future<void> in_background(Work work) {
+  auto task = std::make_shared<std::packaged_task<void()>>([own = std::move(work)]() mutable {
+    // What the work owns must be gone before its future is ready.
+    Work last_owner = std::move(own);
+    last_owner();
+  });
   std::future<void> done = task->get_future();
   try {
     start_thread("bucketline-end", [task] { (*task)(); }).detach();
@@ -41,14 +38,14 @@ std::future<void> in_background(int device, Work work) {
 }
 
 // CUDA may block any call while a stream waits, so the thread that ends the waits makes none.
-std::future<void> start_abort(int device, const std::shared_ptr<Lane>& lane) {
-  return in_background(kNoDevice, [device, own = lane] {
+std::future<void> start_abort(const std::shared_ptr<Lane>& lane) {
+  return in_background([own = lane] {
     std::this_thread::sleep_for(kHeadStartForVerdict);
     const auto end_waits = [&] {
       if (const auto peers = own->peers()) peers->end_waits();
     };
     end_waits();
-    const std::future<void> aborted = in_background(device, [same = own] { same->abort(); });
+    const std::future<void> aborted = in_background([same = own] { same->abort(); });
     while (aborted.wait_for(kBetweenStores) != std::future_status::ready) end_waits();
   });
 }
@@ -91,7 +88,7 @@ void Lanes::abort() {
   if (std::exchange(aborted_, true)) return;
   for (const std::shared_ptr<Lane>& lane : lanes_) {
     if (!lane) continue;
-    aborts_.push_back(start_abort(device_, lane));
+    aborts_.push_back(start_abort(lane));
   }
 }
 
@@ -102,14 +99,15 @@ void Lanes::release(double patience, double timeout) {
   if (lanes.empty()) return;
   std::promise<void> quieting;
   const std::future<void> quiet = quieting.get_future();
-  released_ = in_background(device_,
-                            [lanes = std::move(lanes), aborts = std::move(aborts_),
-                             quieting = std::move(quieting), deadline = now() + timeout]() mutable {
-                              for (const std::future<void>& abort : aborts) abort.wait();
-                              for (const std::shared_ptr<Lane>& lane : lanes) lane->synchronize();
-                              quieting.set_value();
-                              disconnect(lanes, deadline);
-                            });
+  released_ =
+      in_background([device = device_, lanes = std::move(lanes), aborts = std::move(aborts_),
+                     quieting = std::move(quieting), deadline = now() + timeout]() mutable {
+        for (const std::future<void>& abort : aborts) abort.wait();
+        cudaSetDevice(device);
+        for (const std::shared_ptr<Lane>& lane : lanes) lane->synchronize();
+        quieting.set_value();
+        disconnect(lanes, deadline);
+      });
   lock.unlock();
   wait_at_most(quiet, patience);
 }

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/driver.h"
 #include "cuda/status.h"
 
 namespace bucketline::cuda {
@@ -44,7 +45,7 @@ std::string first_shared_gpu(const std::vector<std::string>& gpus) {
 void Router::connect(Lane& lane, const Request& request, const Exchange& exchange,
                      const WaitCheck& check) {
   if (settings_.topology.size() == 1) return;
-  if (!std::exchange(has_surveyed_, true)) survey(exchange);
+  survey(exchange);
   if (!lane.peers() && !lane.has_nccl()) connect_neighbours(lane, exchange, check);
   const bool needs_nccl = !lane.peers() || spans_hosts() || request.algorithm == Algorithm::kNccl;
   if (!needs_nccl || lane.has_nccl()) return;
@@ -55,18 +56,28 @@ void Router::connect(Lane& lane, const Request& request, const Exchange& exchang
   lane.connect_nccl(exchange, check);
 }
 
-size_t Router::room_for_lane() const {
-  return settings_.lane_bytes() + (slots_ == SlotKind::kDevice ? settings_.arena_bytes : 0) +
-         (nccl_serves() ? settings_.room_for_nccl : 0);
+// It is asked beforehand, since a rank that fails inside NCCL's set-up leaves the others stuck.
+std::string Router::obstacle_to_another_lane(const Exchange& exchange) {
+  const bool is_alone = settings_.topology.size() == 1;
+  if (!is_alone) survey(exchange);
+  const size_t room = settings_.lane_bytes() +
+                      (slots_ == SlotKind::kDevice ? settings_.arena_bytes : 0) +
+                      (nccl_serves() ? settings_.room_for_nccl : 0);
+  std::string own;
+  if (free_memory() < room) own = "does not fit in some rank's GPU memory";
+  if (!is_alone && nccl_serves() && !settings_.orders_launches) {
+    own = "could deadlock unless all ranks start with NCCL_LAUNCH_ORDER_IMPLICIT=1";
+  }
+  return std::ranges::max(exchange(own));
 }
 
 void Router::survey(const Exchange& exchange) {
-  if (settings_.transport == TransportChoice::kNccl) return;
+  if (std::exchange(has_surveyed_, true) || settings_.transport == TransportChoice::kNccl) return;
   const Topology& topology = settings_.topology;
   const bool has_nccl = settings_.lack_of_nccl.empty();
   const std::vector<std::string> gpus =
       exchange(has_nccl ? text(topology.hosts[topology.rank], " ", settings_.nccl_host, " ",
-                               bus_of(settings_.device))
+                               uuid_of(settings_.device))
                         : kProblem + settings_.lack_of_nccl);
   lack_of_nccl_ = first_problem(gpus);
   if (nccl_serves()) lack_of_nccl_ = first_shared_gpu(gpus);

@@ -30,8 +30,8 @@ class Router {
   void connect(Lane& lane, const Request& request, const Exchange& exchange,
                const WaitCheck& check);
 
-  // The device memory that must be free for another lane.
-  size_t room_for_lane() const;
+  // A collective. It completes a sentence about the lane, or is empty if all ranks can open one.
+  std::string obstacle_to_another_lane(const Exchange& exchange);
 
  private:
   void survey(const Exchange& exchange);

@@ -1,19 +1,11 @@
 #include "cuda/runtime.h"
 
-#include <array>
-
 #include "cuda/status.h"
 
 namespace bucketline::cuda {
 
 void use_device(int device) {
   require_success(cudaSetDevice(device), "select the tensors' device");
-}
-
-std::string bus_of(int device) {
-  std::array<char, 32> name{};
-  require_success(cudaDeviceGetPCIBusId(name.data(), name.size(), device), "locate the device");
-  return name.data();
 }
 
 Stream make_urgent_stream() {
@@ -53,6 +45,12 @@ size_t free_memory() {
 
 void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   require_success(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "start a copy");
+}
+
+PooledMemory allocate_from_pool(size_t bytes, cudaStream_t stream) {
+  void* memory = nullptr;
+  require_success(cudaMallocAsync(&memory, bytes, stream), "allocate from the device's pool");
+  return {static_cast<std::byte*>(memory), {stream}};
 }
 
 Event::Event() {

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <string>
 
 // Owners of what the CUDA runtime hands out. Each belongs to the device that was current when it
 // was made.
@@ -12,9 +11,6 @@ namespace bucketline::cuda {
 
 // Makes `device` the calling thread's device, and leaves it so.
 void use_device(int device);
-
-// Tells a host's GPUs apart, however each process numbers them.
-std::string bus_of(int device);
 
 inline cudaStream_t as_stream(void* handle) {
   return static_cast<cudaStream_t>(handle);
@@ -26,6 +22,13 @@ struct Release {
   void operator()(std::byte* memory) const { cudaFree(memory); }
 };
 
+struct ReturnToPool {
+  void operator()(std::byte* memory) const { cudaFreeAsync(memory, stream); }
+
+  cudaStream_t stream = nullptr;
+};
+
+using PooledMemory = std::unique_ptr<std::byte, ReturnToPool>;
 using Stream = std::unique_ptr<CUstream_st, Release>;
 using DeviceMemory = std::unique_ptr<std::byte, Release>;
 
@@ -36,8 +39,10 @@ bool is_idle(cudaStream_t stream);
 // Allocating and freeing may wait for the whole device, so they belong to set-up and close.
 DeviceMemory allocate(size_t bytes);
 size_t free_memory();
+// Mapped memory, like that of torch's expandable segments. It is for work on `stream` alone.
+PooledMemory allocate_from_pool(size_t bytes, cudaStream_t stream);
 
-// Between any two kinds of memory. Unlike a kernel, a copy engine takes no multiprocessor.
+// Between any two kinds of memory. CUDA uses a copy engine, except within one GPU's memory.
 void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream);
 
 // A point in a stream's work. Recording again moves the point, but not for earlier waits.

@@ -24,6 +24,8 @@ struct Settings {
   SlotKind first_slots = SlotKind::kDevice;  // the kind to try first
   std::string lack_of_nccl{};                // why it could not be loaded, if so
   std::string nccl_host{};  // NCCL takes ranks that differ in this to be on different hosts
+  // Whether the order of the host's launches binds NCCL, so that its communicators cannot deadlock.
+  bool orders_launches = false;
   // Both kinds of slot may use this up, and the call that sets the lane up must still end in time.
   double seconds_for_patterns = std::min(10.0, timeout / 4);
   // For each lane. NCCL's own collectives need no scratch, and pack into both.

@@ -17,6 +17,8 @@ def open_path(
     tries_device_slots: bool,
     nccl_path: str,
     nccl_host: str,
+    orders_launches: bool,
     exchange: Callable[[str], list[str]],
     listener: Callable[[str, bool, str], None],
+    warn: Callable[[str], None],
 ) -> object: ...

@@ -185,6 +185,30 @@ TEST_CASE("aborts behind a full queue") {
   });
 }
 
+// The device hangs, and a first load waits for it under the context's lock. That happens inside
+// NCCL, so the thread also holds whatever guards the communicator.
+TEST_CASE("aborts while a thread holds the context") {
+  for (const int version : {22707, 22809}) {
+    stand_in::set_versions(version, CUDART_VERSION);
+    run_gpu_ranks({.timeout = 0.5}, [](const Rank& rank) {
+      const Trial trial{{}, DType::kInt32, 4};
+      run_trials(rank, {trial}, {});
+      TrialRun first(trial, rank);
+      TrialRun second(trial, rank);
+      rank.together([] { stand_in::break_network(1, false); });
+      const Failure failure = failure_of([&] {
+        first.submit(rank.stream);
+        stand_in::load_kernel_in_next_launch(rank.index);
+        second.submit(rank.stream);
+        rank.gpu.catch_up({});
+      });
+      REQUIRE_MESSAGE(failure.kind == FailureKind::kTimeout, failure.message);
+      cudaStreamSynchronize(rank.stream);
+      rank.gpu.close(false, {});
+    });
+  }
+}
+
 // A caller may read its last result without asking again, so close() is its last chance to hear.
 TEST_CASE("close reports a spoilt call") {
   run_gpu_ranks({}, [](const Rank& rank) {
@@ -207,6 +231,15 @@ TEST_CASE("a lane that does not fit is left out") {
     run_trials(rank, {ring_on_lane(1), ring_on_lane(0), ring_on_lane(1)}, {});
     REQUIRE_MESSAGE(stand_in::tally(rank.index).communicators == 1, "a rank made a second lane");
     rank.gpu.catch_up({});
+  });
+}
+
+TEST_CASE("a second lane needs the launch order to bind") {
+  run_gpu_ranks({.lanes = 2, .orders_launches = false}, [](const Rank& rank) {
+    run_trials(rank, {ring_on_lane(1), ring_on_lane(0), ring_on_lane(1)}, {});
+    REQUIRE(stand_in::tally(rank.index).communicators == 1);
+    REQUIRE(rank.warnings.size() == 1);
+    REQUIRE(rank.warnings[0].find("NCCL_LAUNCH_ORDER_IMPLICIT=1") != std::string::npos);
   });
 }
 

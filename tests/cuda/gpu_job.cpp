@@ -17,6 +17,7 @@ cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
   cuda::Settings settings{topology.rank, topology,      job.lanes,
                           job.timeout,   job.transport, job.first_slots};
   settings.seconds_for_patterns = job.seconds_for_patterns;
+  settings.orders_launches = job.orders_launches;
   if (std::ranges::count(job.ranks_without_nccl, topology.rank) != 0)
     settings.lack_of_nccl = "NCCL is missing";
   if (job.has_nccl_hosts) settings.nccl_host = text(topology.rank);
@@ -86,14 +87,16 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
     const cuda::Stream stream = cuda::make_urgent_stream();
     const cuda::Stream other_stream = cuda::make_urgent_stream();
     cuda::Router::Report route{};
+    std::vector<std::string> warnings;
     cuda::Communicator gpu(
         settings_for(job, {rank, hosts}), cuda::nccl::load({}),
         job.supervisor != nullptr ? *job.supervisor : host,
         [&](const std::string& offer) { return introductions.exchange(rank, offer); },
-        [&](const cuda::Router::Report& report) { route = report; });
+        [&](const cuda::Router::Report& report) { route = report; },
+        [&](const std::string& warning) { warnings.push_back(warning); });
     try {
       body({rank, job.ranks, host, gpu, stream.get(), other_stream.get(), meeting, introductions,
-            route, has_strided_tensors});
+            route, has_strided_tensors, warnings});
       gpu.close(false, {});
     } catch (...) {
       fail();

@@ -50,6 +50,7 @@ struct GpuJob {
   std::vector<int> ranks_without_nccl{};
   bool has_nccl_hosts = false;  // each rank its own
   double seconds_for_patterns = 30;
+  bool orders_launches = true;
 
   GpuJob by_peers(cuda::SlotKind slots = cuda::SlotKind::kDevice) const {
     GpuJob job = *this;
@@ -71,6 +72,7 @@ struct Rank {
   Meeting& introductions;             // carries the lanes' set-up
   const cuda::Router::Report& route;  // the latest
   bool has_strided_tensors;
+  const std::vector<std::string>& warnings;
 
   static constexpr int kOwnStreams = 2;
   static constexpr int kLaneStream = kOwnStreams;

@@ -47,6 +47,7 @@ static_assert(sizeof(Api) / sizeof(void*) ==
                   same_function(&Api::comm_finalize, ncclCommFinalize) +
                   same_function(&Api::comm_destroy, ncclCommDestroy) +
                   same_function(&Api::comm_abort, ncclCommAbort) +
+                  same_function(&Api::comm_revoke, ncclCommRevoke) +
                   same_function(&Api::group_start, ncclGroupStart) +
                   same_function(&Api::group_end, ncclGroupEnd) +
                   same_function(&Api::send, ncclSend) + same_function(&Api::recv, ncclRecv) +

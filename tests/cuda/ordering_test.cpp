@@ -87,6 +87,54 @@ TEST_CASE("hot path") {
   });
 }
 
+TEST_CASE("a group is reduced where it lies") {
+  run_gpu_ranks({.ranks = 4}, [](const Rank& rank) {
+    // Returns the launches of NCCL, and our own.
+    const auto average = [&](size_t packs_below) {
+      const std::vector<float> own(15000, static_cast<float>(2 * rank.index));
+      const DeviceBytes memory(own.size() * sizeof(float));
+      auto operation = std::make_shared<Operation>();
+      operation->call = call_of({.op = ReduceOp::kAvg}, DType::kFloat32);
+      for (const size_t first : {40000, 0, 20000}) {
+        operation->call.output.append(Span::contiguous(memory.data() + first, 19996));
+      }
+      operation->stream = rank.stream;
+      rank.gpu.reduce_in_place(packs_below);
+      const stand_in::Tally before = stand_in::tally(rank.index);
+      cuda::copy_async(memory.data(), own.data(), own.size() * sizeof(float), rank.stream);
+      rank.gpu.submit(operation, {});
+      rank.gpu.wait(*operation, rank.stream, {});
+      std::vector<float> result(own.size());
+      cuda::copy_async(result.data(), memory.data(), own.size() * sizeof(float), rank.stream);
+      rank.finish();
+      std::vector<float> expected(own.size(), 3);
+      expected[4999] = expected[9999] = expected[14999] = own[0];
+      REQUIRE(result == expected);
+      const stand_in::Tally after = stand_in::tally(rank.index);
+      return std::vector{after.nccl_launches - before.nccl_launches,
+                         after.launches - before.launches};
+    };
+    REQUIRE_MESSAGE((average(19996) == std::vector<size_t>{1, 1}), "one pass divides");
+    REQUIRE_MESSAGE((average(19997) == std::vector<size_t>{1, 2}), "one packs, and one unpacks");
+  });
+}
+
+TEST_CASE("a call leaves the thread's device as it was") {
+  run_gpu_ranks({}, [](const Rank& rank) {
+    auto operation = std::make_shared<Operation>();
+    operation->call = call_of({}, DType::kFloat32);
+    operation->stream = rank.stream;
+    cuda::use_device(7);
+    rank.gpu.submit(operation, {});
+    rank.gpu.wait(*operation, rank.stream, {});
+    int device = 0;
+    cudaGetDevice(&device);
+    cuda::use_device(rank.index);
+    REQUIRE(device == 7);
+    rank.finish();
+  });
+}
+
 // A slow peer keeps rank 0's groups under way for long, and its kernels must run meanwhile. They
 // could not if every group waited for the kernels just before it.
 TEST_CASE("kernels overlap messages") {

@@ -139,6 +139,18 @@ TEST_CASE("every wait and credit matters in a collective") {
   });
 }
 
+TEST_CASE("events order all that a wait for a counter depends on") {
+  run_gpu_ranks(GpuJob{.ranks = 3}.by_peers(), [](const Rank& rank) {
+    run_trials(rank, {{{}, DType::kInt32, 1}}, {.held = true});
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
+        run_trials(rank, {{{.algorithm = algorithm}, DType::kInt32, 1536}},
+                   {.seed = seed, .held = true, .waits_stall_the_device = true});
+      }
+    }
+  });
+}
+
 TEST_CASE("the peer transport's hot path") {
   for (const SlotKind kind : {SlotKind::kDevice, SlotKind::kHost}) {
     run_gpu_ranks(GpuJob{.ranks = 3, .tiny_tiles = false}.by_peers(kind), [&](const Rank& rank) {

@@ -98,7 +98,8 @@ TEST_CASE("auto takes nccl where it serves") {
   expect_route({.ranks_without_nccl = {1}}, SlotKind::kDevice);
   expect_route({.transport = cuda::TransportChoice::kNccl, .hardware = sharing}, kByNccl);
   expect_route({.hardware = sharing, .has_nccl_hosts = true}, kByNccl);
-  // The same bus on another host is another GPU.
+  expect_route({.hardware = {{2, {.same_gpu_as = 0, .is_slice = true}}}}, kByNccl);
+  // NCCL compares GPUs only within a host.
   expect_route({.hosts = 2, .hardware = {{1, {.same_gpu_as = 0}}}}, kByNccl);
 }
 
@@ -138,6 +139,9 @@ TEST_CASE("falls back to host slots") {
                {"Device slots failed: on rank 1,", "rank 0's GPU: peer access is not supported"});
   expect_route(peers_where_rank_1_has({.loses_peer_writes_from = 0}), SlotKind::kHost,
                {"on rank 0, a pattern from rank 1 did not arrive"});
+  GpuJob refusing = peers_where_rank_1_has({.copies_only_from_malloc = true});
+  refusing.seconds_for_patterns = 4;  // for which the others wait for rank 1's pattern
+  expect_route(refusing, SlotKind::kHost, {"Device slots failed"});
   // Only the test's very last copy is lost, over a slot that holds an earlier pattern.
   expect_route(peers_where_rank_1_has({.loses_peer_writes_from = 63}), SlotKind::kHost,
                {"on rank 0, a pattern from rank 1 did not arrive"});

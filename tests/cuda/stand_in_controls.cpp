@@ -2,6 +2,9 @@
 #include <cuda_runtime_api.h>
 #include <dlpack.h>
 
+#include <map>
+#include <string_view>
+
 #include "stand_in.h"
 
 namespace stand_in = bucketline::stand_in;
@@ -10,6 +13,7 @@ namespace {
 
 DLPackExchangeAPI torchs_api;
 thread_local int own_device = 0;
+thread_local cudaStream_t own_stream = cudaStreamPerThread;
 
 // The hook's control messages, which are float64, stay on the host.
 int describe_as_on_gpu(void* tensor, DLTensor* described) {
@@ -19,7 +23,7 @@ int describe_as_on_gpu(void* tensor, DLTensor* described) {
 }
 
 int stream_of_this_thread(DLDeviceType /*type*/, int32_t /*device*/, void** stream) {
-  *stream = cudaStreamPerThread;
+  *stream = own_stream;
   return 0;
 }
 
@@ -39,10 +43,33 @@ const void* stand_in_disguise_tensors(const DLPackExchangeAPI* real) {
 
 void stand_in_use_device(int device) {
   own_device = device;
+  cudaSetDevice(device);
 }
 
-void stand_in_await_stream() {
-  cudaStreamSynchronize(cudaStreamPerThread);
+void stand_in_let_host_follow_streams() {
+  stand_in::let_host_follow_streams();
+}
+
+cudaStream_t stand_in_current_stream() {
+  return own_stream;
+}
+
+void stand_in_use_stream(cudaStream_t stream) {
+  own_stream = stream;
+}
+
+// For the functions of the runtime that torch's streams and events call, which are hidden here.
+const void* stand_in_function(const char* name) {
+#define ENTRY(function)                                   \
+  {                                                       \
+    #function, reinterpret_cast<const void*>(&(function)) \
+  }
+  static const std::map<std::string_view, const void*> kFunctions = {
+      ENTRY(cudaStreamCreate),         ENTRY(cudaStreamSynchronize), ENTRY(cudaStreamWaitEvent),
+      ENTRY(cudaEventCreateWithFlags), ENTRY(cudaEventDestroy),      ENTRY(cudaEventRecord),
+      ENTRY(cudaEventQuery),           ENTRY(cudaEventSynchronize),  ENTRY(cudaEventElapsedTime)};
+#undef ENTRY
+  return kFunctions.at(name);
 }
 
 void stand_in_limit_memory(int device, size_t free_bytes) {
@@ -63,6 +90,27 @@ void stand_in_let_devices_run() {
 
 int stand_in_communicators(int device) {
   return stand_in::tally(device).communicators;
+}
+
+// The device moves only while the host waits, and its first lane only if nothing else can.
+void stand_in_hold_devices_and_starve_first_lane() {
+  stand_in::set_policy({.starved = {{0, 0}}, .held = true});
+}
+
+int stand_in_blocking_calls(int device) {
+  return static_cast<int>(stand_in::tally(device).blocking_calls);
+}
+
+int stand_in_kernel_launches(int device) {
+  return static_cast<int>(stand_in::tally(device).launches);
+}
+
+int stand_in_nccl_launches(int device) {
+  return static_cast<int>(stand_in::tally(device).nccl_launches);
+}
+
+int stand_in_native_collectives(int device) {
+  return static_cast<int>(stand_in::tally(device).native_collectives);
 }
 
 int stand_in_allocated_bytes(int device) {

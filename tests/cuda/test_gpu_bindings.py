@@ -27,6 +27,7 @@ pytestmark = needs_nvcc
 
 
 def _collectives(comm):
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"  # for the second lane
     rank, size = comm.rank, comm.world_size
     own, total = whole_numbers(rank, 600), reduced(size, 600)
     for algorithm in ("auto", "nccl", "ring"):
@@ -211,6 +212,7 @@ def test_a_rank_that_aborts_its_kernels_fails_the_others_calls():
 
 
 def _short_of_memory(comm):
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
     logging.getLogger("bucketline").addHandler(log := logging.handlers.BufferingHandler(9))
     comm.all_reduce(tensor := torch.ones(4))
     controls().stand_in_limit_memory(1, ctypes.c_size_t(600 << 20))

@@ -62,6 +62,7 @@ def _lanes():
     cases = [("1", {}, 2), ("0", {}, 1), ("0", {"lanes": 2}, 2), ("0", {"plan": "asc-wfbp"}, 2)]
     for value, options, lanes in cases:
         os.environ[VARIABLE] = value
+        launch_order.is_binding.cache_clear()
         before = controls().stand_in_allocated_bytes(0)
         state = bucketline.state_of(hooked_on_stand_in(**options))
         assert controls().stand_in_allocated_bytes(0) - before == 128 << 20
@@ -81,8 +82,7 @@ def test_the_launch_order_is_bound_while_nccl_can_still_hear_of_it(given, has_st
     with (
         mock.patch.dict(os.environ, {VARIABLE: given} if given else {}, clear=True),
         mock.patch.object(dist, "is_nccl_available", return_value=True),
-        mock.patch.object(launch_order, "_torch_has_started_nccl", return_value=has_started),
+        mock.patch.object(launch_order, "_torch_may_have_started_nccl", return_value=has_started),
     ):
         bucketline.HookState()
         assert os.environ.get(VARIABLE) == result
-        assert launch_order.bind_launch_order() == (result == "1")

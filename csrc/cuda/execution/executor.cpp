@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "base/error.h"
 #include "call/codec_format.h"
@@ -57,14 +58,15 @@ Executor::Executor(const Settings& settings, Connection& connection, cudaStream_
       memory_(allocate(settings.lane_bytes())),
       pipeline_(connection, stream, kernel_stream) {}
 
-void Executor::enqueue(const Call& call, peer::Transport* peers, const WaitCheck& check) {
+void Executor::enqueue(const Call& call, bool in_place, peer::Transport* peers,
+                       const WaitCheck& check) {
   pipeline_.use_peers(peers);
   const bool is_alone = settings_.topology.size() == 1;
   if (call.bytes() == 0 || (is_alone && !is_sharded(call.request.collective))) return;
   if (shrinks(call.request.compression, call.dtype)) {
     run_compressed(call, check);
   } else if (!is_alone && leaves_to_nccl(call)) {
-    run_native(call, check);
+    in_place ? run_in_place(call, check) : run_native(call, check);
   } else {
     run_exact(call, check);
   }
@@ -78,6 +80,23 @@ bool Executor::leaves_to_nccl(const Call& call) const {
                             (request.op == ReduceOp::kMin || request.op == ReduceOp::kMax);
   return request.algorithm == Algorithm::kAuto && !may_lose_nan && request.half == Half::kBoth &&
          pipeline_.peers() == nullptr;
+}
+
+// Like stock DDP, an average divides first, which takes one pass over the tensors.
+void Executor::run_in_place(const Call& call, const WaitCheck& check) {
+  const DType scalar = scalar_of(call.dtype);
+  std::vector<kernels::Piece> pieces;
+  std::vector<NativeCall> group;
+  for (const Span& tensor : call.output.spans()) {
+    pieces.push_back({tensor.data, tensor.data, tensor.bytes});
+    group.push_back({Collective::kAllReduce, tensor.data, tensor.data,
+                     tensor.bytes / size_of(scalar), nccl_type(scalar), nccl_op(call.request.op),
+                     0});
+  }
+  if (call.request.op == ReduceOp::kAvg) {
+    kernels::copy(pieces, {call.dtype, 1, static_cast<double>(settings_.topology.size())}, stream_);
+  }
+  connection_.enqueue(group, stream_, check);
 }
 
 void Executor::run_native(const Call& call, const WaitCheck& check) {
@@ -99,14 +118,14 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
   for (const Window& window :
        FusedCall::windows(call, is_sharded(collective) ? ranks : 1, fusion)) {
     const FusedCall fused(call, rank, window, fusion, {.back_to_back = true, .factor = factor});
-    connection_.enqueue({.collective = collective,
-                         .input = fused.input(is_second ? rank : 0),
-                         .output = fused.output(is_first ? rank : 0),
-                         .count = window.width / size_of(scalar),
-                         .type = nccl_type(scalar),
-                         .op = nccl_op(request.op),
-                         .root = request.root},
-                        stream_, check);
+    const NativeCall native{.collective = collective,
+                            .input = fused.input(is_second ? rank : 0),
+                            .output = fused.output(is_first ? rank : 0),
+                            .count = window.width / size_of(scalar),
+                            .type = nccl_type(scalar),
+                            .op = nccl_op(request.op),
+                            .root = request.root};
+    connection_.enqueue({&native, 1}, stream_, check);
     fused.unpack(averages ? ranks * factor : 1);
   }
 }

@@ -19,14 +19,16 @@ class Executor {
   Executor(const Settings& settings, Connection& connection, cudaStream_t stream,
            cudaStream_t kernel_stream);
 
-  // `peers` may be null, and must be the same for all calls.
-  void enqueue(const Call& call, peer::Transport* peers, const WaitCheck& check);
+  // `peers` may be null, and must be the same for all calls. All ranks must agree on `in_place`,
+  // which lets NCCL reduce each tensor of an all-reduce where it lies.
+  void enqueue(const Call& call, bool in_place, peer::Transport* peers, const WaitCheck& check);
 
   // It holds nothing between calls.
   std::span<std::byte> memory() const { return {memory_.get(), settings_.lane_bytes()}; }
 
  private:
   bool leaves_to_nccl(const Call& call) const;
+  void run_in_place(const Call& call, const WaitCheck& check);
   void run_native(const Call& call, const WaitCheck& check);
   void run_exact(const Call& call, const WaitCheck& check);
   void run_compressed(const Call& call, const WaitCheck& check);

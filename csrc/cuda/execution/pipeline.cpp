@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace bucketline::cuda {
 namespace {
@@ -68,19 +69,23 @@ void Pipeline::enqueue_messages(size_t tick, const WaitCheck& check) {
   await_kernels(tick);
   if (!by_peers_.empty()) peers_->enqueue(by_peers_, stream_);
   if (!by_nccl_.empty()) connection_.enqueue(by_nccl_, stream_, check);
-  if (!by_peers_.empty()) peers_->await_arrivals(kernel_stream_);
-  kernels_lag_ |= !by_nccl_.empty() || std::ranges::any_of(by_peers_, &Message::is_send);
+  kernels_lag_ = true;
+  if (std::ranges::all_of(by_peers_, &Message::is_send)) return;
+  let_kernels_follow();
+  peers_->await_arrivals(kernel_stream_);
+}
+
+void Pipeline::let_kernels_follow() {
+  if (!std::exchange(kernels_lag_, false)) return;
+  arrived_.record(stream_);
+  arrived_.hold(kernel_stream_);
 }
 
 void Pipeline::launch_kernels(const Program& program, Payload& payload, size_t tick) {
   bool launched = false;
   for_each_due(program, payload, tick, [&](const Action& action, size_t tile) {
     if (!action.has_kernel || payload.is_settled(action, tile)) return;
-    if (kernels_lag_) {
-      arrived_.record(stream_);
-      arrived_.hold(kernel_stream_);
-      kernels_lag_ = false;
-    }
+    let_kernels_follow();
     payload.launch(action, tile, kernel_stream_);
     launched = true;
   });

@@ -79,6 +79,7 @@ class Pipeline {
   void collect_messages(const Program& program, const Payload& payload, const Slots& slots,
                         size_t tick);
   void enqueue_messages(size_t tick, const WaitCheck& check);
+  void let_kernels_follow();
   void launch_kernels(const Program& program, Payload& payload, size_t tick);
   void await_kernels(size_t tick);
 

@@ -60,6 +60,7 @@ struct Api {
   Result (*comm_finalize)(Comm*);
   Result (*comm_destroy)(Comm*);
   Result (*comm_abort)(Comm*);
+  Result (*comm_revoke)(Comm*, int);  // null before NCCL 2.28
   Result (*group_start)();
   Result (*group_end)();
   Result (*send)(const void*, size_t, Type, int, Comm*, cudaStream_t);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <span>
 
@@ -35,9 +36,10 @@ class Connection {
 
   // The messages progress together, and those for one peer and direction in order.
   void enqueue(std::span<const Message> group, cudaStream_t stream, const WaitCheck& check);
-  void enqueue(const NativeCall& call, cudaStream_t stream, const WaitCheck& check);
+  // NCCL launches these together.
+  void enqueue(std::span<const NativeCall> group, cudaStream_t stream, const WaitCheck& check);
 
-  // Throws if NCCL has met an error in the background.
+  // Throws if NCCL has met an error in the background. It never waits for another thread.
   void check_health();
 
   // Both may block. The first makes waiting kernels quit; the second delivers what was sent.
@@ -47,15 +49,21 @@ class Connection {
  private:
   template <typename Calls>
   void run(const char* action, const WaitCheck& check, Calls calls);
-  bool is_settled(const char* action);
+  template <typename Item>
+  void run_group(const char* action, std::span<const Item> group, cudaStream_t stream,
+                 const WaitCheck& check);
+  nccl::Result add(const Message& message, cudaStream_t stream) const;
+  nccl::Result add(const NativeCall& call, cudaStream_t stream) const;
+  bool is_settled(const char* action) const;
+  nccl::Result await(nccl::Comm* comm, nccl::Result state, double deadline) const;
   void require_accepted(nccl::Result result, const char* action) const;
-  nccl::Comm* take();
 
   const nccl::Api api_;
-  // NCCL's calls on one communicator are not thread-safe. Never held while anything blocks.
-  std::mutex mutex_;
-  nccl::Comm* comm_ = nullptr;
-  bool ended_ = false;
+  // NCCL's calls on one communicator are not thread-safe. A call can block inside CUDA for as long
+  // as the device hangs, so whatever is to end the hang must not depend on this mutex.
+  std::mutex calling_;
+  std::atomic<nccl::Comm*> comm_ = nullptr;
+  std::atomic<bool> ended_ = false;
 };
 
 }  // namespace bucketline::cuda

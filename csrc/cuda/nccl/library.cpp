@@ -47,6 +47,7 @@ Api load(const std::string& packaged_path) {
   bind(library, "ncclCommFinalize", api.comm_finalize);
   bind(library, "ncclCommDestroy", api.comm_destroy);
   bind(library, "ncclCommAbort", api.comm_abort);
+  api.comm_revoke = reinterpret_cast<decltype(api.comm_revoke)>(dlsym(library, "ncclCommRevoke"));
   bind(library, "ncclGroupStart", api.group_start);
   bind(library, "ncclGroupEnd", api.group_end);
   bind(library, "ncclSend", api.send);

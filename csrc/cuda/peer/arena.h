@@ -34,6 +34,7 @@ class Arena {
   void borrow(const std::vector<std::string>& offers);
 
   int rank() const { return topology_.rank; }
+  SlotKind kind() const { return kind_; }
   size_t slot_bytes() const { return slot_bytes_; }
   const std::vector<int>& neighbours() const { return neighbours_; }
   // These two give the device's addresses.

@@ -53,8 +53,10 @@ class PatternTest {
         stride_(arena_.slot_bytes() / (kSlotsForEachSender * ranks_) / kAlignment * kAlignment),
         block_(std::min({kLargestBlock, stride_, workspace.memory.size() / (2 * ranks_)}) /
                kAlignment * kAlignment),
-        outgoing_(workspace.memory.data()),
-        incoming_(outgoing_ + ranks_ * block_) {}
+        pooled_(arena_.kind() == SlotKind::kDevice ? allocate_from_pool(ranks_ * block_, stream_)
+                                                   : nullptr),
+        outgoing_(pooled_ ? pooled_.get() : workspace.memory.data()),
+        incoming_(workspace.memory.data() + ranks_ * block_) {}
 
   void enqueue(size_t round) {
     const int rank = arena_.rank();
@@ -112,6 +114,9 @@ class PatternTest {
   size_t ranks_;  // on this host
   size_t stride_;
   size_t block_;
+  // Torch's tensors can lie in mapped memory, from which a driver may refuse to copy to another
+  // GPU. cudaMemcpyPeerAsync would do it, but needs a context, and so memory, on every other GPU.
+  PooledMemory pooled_;
   std::byte* outgoing_;
   std::byte* incoming_;
 };

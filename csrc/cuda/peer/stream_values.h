@@ -1,15 +1,14 @@
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
 
+#include "cuda/driver.h"
+
 namespace bucketline::cuda::peer {
 
-// Has streams write and wait on counters, which only the driver's interface offers. Its functions
-// are looked up through the runtime, so that the module still imports without a driver.
+// Has streams write and wait on counters.
 //
 // Counters have 32 bits, the width that every device supports, and are compared cyclically.
 class StreamValues {
@@ -25,11 +24,8 @@ class StreamValues {
   void wait_for_data(cudaStream_t stream, const uint32_t* counter, uint32_t value) const;
 
  private:
-  void require_accepted(CUresult result, const char* action) const;
-
   PFN_cuStreamWriteValue32_v11070 write_;
   PFN_cuStreamWaitValue32_v11070 wait_;
-  PFN_cuGetErrorString_v6000 describe_;
   unsigned flags_for_data_ = CU_STREAM_WAIT_VALUE_GEQ;
 };
 

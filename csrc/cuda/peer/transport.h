@@ -19,8 +19,8 @@ namespace bucketline::cuda::peer {
 //   the sender                               waits for that, copies, and advances `arrivals`
 //   the receiver, before it reads the slots  waits for that
 //
-// CUDA's scheduler cannot see these waits. None depends on later work of its own process, so they
-// end even if all of a device's streams share one queue.
+// CUDA's scheduler cannot see these waits. Each depends only on work of its own process that it
+// also follows by stream order or by an event, so they end however the streams share a queue.
 //
 // One thread at a time may enqueue, while any other aborts.
 class Transport {
@@ -32,7 +32,8 @@ class Transport {
 
   // One tick's messages. It offers the slots of all receives at once, and then sends.
   void enqueue(std::span<const Message> tick, cudaStream_t stream);
-  // Later work on `stream` waits for what that tick receives.
+  // Later work on `stream` waits for what that tick receives. That depends on the tick's credits,
+  // so a stream other than the tick's must first wait for an event behind them.
   void await_arrivals(cudaStream_t stream);
 
   // The neighbours that have yet to do their part in what was enqueued.

@@ -50,13 +50,8 @@ void Backlog::abandon() {
 }
 
 void Backlog::retire_oldest(Operation::State state) {
-  std::exchange(entry(finished_++).operation, nullptr)
-      ->state.store(state, std::memory_order_release);
-}
-
-bool Backlog::is_empty() const {
-  const std::lock_guard lock(mutex_);
-  return finished_ == opened_;
+  std::exchange(entry(finished_).operation, nullptr)->state.store(state, std::memory_order_release);
+  ++finished_;
 }
 
 void Backlog::grow() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -28,7 +29,8 @@ class Backlog {
 
   // Asks the device how far it is, and ends the operations that it has finished.
   void update();
-  bool is_empty() const;
+  // It takes no lock, which a thread that is stuck in CUDA may hold.
+  bool is_empty() const { return finished_ == opened_; }
   // Fails those that are left, once the device is done with them.
   void abandon();
 
@@ -46,9 +48,9 @@ class Backlog {
   int lane_;
   mutable std::mutex mutex_;
   std::vector<Entry> ring_;
-  uint64_t finished_ = 0;
+  std::atomic<uint64_t> finished_ = 0;
   uint64_t sealed_ = 0;
-  uint64_t opened_ = 0;
+  std::atomic<uint64_t> opened_ = 0;
 };
 
 }  // namespace bucketline::cuda

@@ -124,6 +124,13 @@ class Context:
         )
         return (self._dispatcher or refuse_closed()).own_elements(request, tensors)
 
+    def reduce_in_place(self, packs_below: int) -> None:
+        """Promises that all ranks cut their all-reduces on the open GPU into the same tensors.
+
+        NCCL then reduces those where they lie, unless they average under `packs_below` bytes.
+        """
+        (self._dispatcher or refuse_closed()).reduce_in_place(packs_below)
+
     def raise_known_failure(self) -> None:
         failure = self._dispatcher.failure() if self._dispatcher else self._failure_at_close
         if failure is not None:

@@ -12,8 +12,10 @@ from typing import ClassVar
 
 import torch  # Before NCCL is looked for, so that torch's own copy is the one found.
 
-from bucketline._comm.launch_order import bind_launch_order
+from bucketline._comm import launch_order
 from bucketline._errors import Error
+
+_LOG = logging.getLogger("bucketline")
 
 _OLDEST_TRUSTED_NCCL = (2, 28)
 _FIRST_NCCL_WITH_LAUNCH_ORDER = (2, 26)
@@ -112,7 +114,7 @@ class Gpu:
                 f"{_dotted(_OLDEST_TRUSTED_NCCL)} or later, which torch's own builds bring",
                 stacklevel=2,
             )
-        self.orders_launches = bind_launch_order() and nccl >= _FIRST_NCCL_WITH_LAUNCH_ORDER
+        self.orders_launches = launch_order.is_binding() and nccl >= _FIRST_NCCL_WITH_LAUNCH_ORDER
         # Torch gives its cache back only when its own allocations fail.
         if torch.cuda.mem_get_info(device)[0] < _ROOM_FOR_A_LANE:
             torch.cuda.empty_cache()
@@ -128,8 +130,10 @@ class Gpu:
             tries_device_slots=self.tries_device_slots,
             nccl_path=_packaged_nccl(),
             nccl_host=os.environ.get("NCCL_HOSTID", ""),
+            orders_launches=self.orders_launches,
             exchange=self.exchange,
             listener=self._note_path,
+            warn=_LOG.warning,
         )
 
     def _note_path(self, path: str, nccl_serves: bool, setbacks: str) -> None:
@@ -137,4 +141,4 @@ class Gpu:
         self.orders_launches |= not nccl_serves
         if setbacks:
             self.setbacks = setbacks
-            logging.getLogger("bucketline").warning("the GPUs fall back to %s. %s", path, setbacks)
+            _LOG.warning("the GPUs fall back to %s. %s", path, setbacks)

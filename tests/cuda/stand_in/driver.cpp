@@ -1,4 +1,4 @@
-// The driver's functions for counters, as the real cuda.h declares them. As in the product, they
+// The driver's functions, as the real cuda.h declares them. As in the product, they
 // are reached only by looking them up.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -20,7 +20,7 @@ namespace {
 template <typename Advance>
 CUresult enqueue_on_counter(CUstream stream, CUdeviceptr address, const char* name, Advance advance,
                             const std::function<void()>& if_dropped = {}) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (machine().fails()) return CUDA_ERROR_LAUNCH_FAILED;
   auto* counter = std::bit_cast<uint32_t*>(address);
   if (address % sizeof *counter != 0 ||
@@ -37,14 +37,19 @@ CUresult enqueue_on_counter(CUstream stream, CUdeviceptr address, const char* na
   machine().enqueue(stream, name, [=, index = Machine::current_index()] {
     return advance(std::atomic_ref(*counter), machine().device(index));
   });
+  machine().resolve(stream)->queue.back().is_hidden_wait = true;
   return CUDA_SUCCESS;
 }
 
 cudaError_t look_up(std::string_view name, void** function) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   if (machine().fails()) return bucketline::stand_in::kInjected;
   *function = nullptr;
   if (name == "cuGetErrorString") *function = reinterpret_cast<void*>(&cuGetErrorString);
+  if (name == "cuCtxGetCurrent") *function = reinterpret_cast<void*>(&cuCtxGetCurrent);
+  if (name == "cuCtxSetCurrent") *function = reinterpret_cast<void*>(&cuCtxSetCurrent);
+  if (name == "cuDeviceGet") *function = reinterpret_cast<void*>(&cuDeviceGet);
+  if (name == "cuDeviceGetUuid") *function = reinterpret_cast<void*>(&cuDeviceGetUuid);
   if (!machine().current().hardware.has_stream_values) return cudaSuccess;
   if (name == "cuStreamWaitValue32") *function = reinterpret_cast<void*>(&cuStreamWaitValue32);
   if (name == "cuStreamWriteValue32") *function = reinterpret_cast<void*>(&cuStreamWriteValue32);
@@ -55,6 +60,29 @@ cudaError_t look_up(std::string_view name, void** function) {
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
   *text = error == CUDA_ERROR_LAUNCH_FAILED ? "injected driver error" : "invalid argument";
+  return CUDA_SUCCESS;
+}
+
+// A device stands for its context.
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = std::bit_cast<CUcontext>(intptr_t{Machine::current_index()});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  Machine::current_index() = static_cast<int>(std::bit_cast<intptr_t>(context));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  const auto lock = machine().enter();
+  const bool is_slice = machine().device(device).hardware.is_slice;
+  *uuid = {{static_cast<char>(is_slice ? device : machine().gpu_of(device))}};
   return CUDA_SUCCESS;
 }
 
@@ -73,7 +101,7 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
                              unsigned flags) {
   const bool flushes = flags == (CU_STREAM_WAIT_VALUE_GEQ | CU_STREAM_WAIT_VALUE_FLUSH);
   if (!flushes && flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_INVALID_VALUE;
-  if (const auto lock = machine().lock(); flushes && !machine().current().hardware.can_flush) {
+  if (const auto lock = machine().enter(); flushes && !machine().current().hardware.can_flush) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   return enqueue_on_counter(stream, address, "a wait for a counter",

@@ -101,14 +101,14 @@ void run_grid(size_t blocks, unsigned threads, const std::function<void()>& thre
 }  // namespace
 
 cudaError_t load_kernel(const void* kernel) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (!machine().current().loaded_kernels.insert(kernel).second) return cudaSuccess;
-  return machine().await_device(lock, "a kernel's first load") ? cudaSuccess : cudaErrorUnknown;
+  return machine().hold_context(lock) ? cudaSuccess : cudaErrorUnknown;
 }
 
 cudaError_t launch_grid(const void* kernel, size_t blocks, unsigned threads, cudaStream_t stream,
                         std::function<void()> thread) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   if (machine().fails()) return cudaErrorLaunchFailure;
   Device& device = machine().current();
   if (!device.loaded_kernels.contains(kernel)) machine().fault("a kernel was not loaded at set-up");

@@ -10,11 +10,6 @@
 #include "base/error.h"
 
 namespace bucketline::stand_in {
-namespace {
-
-constexpr double kSecondsToDeadlock = 20;
-
-}  // namespace
 
 // Never destroyed, since a background thread may still free memory while the process exits.
 Machine& machine() {
@@ -25,6 +20,20 @@ Machine& machine() {
 int& Machine::current_index() {
   thread_local int index = 0;
   return index;
+}
+
+Machine::Lock Machine::enter(int index) {
+  Lock entered = lock();
+  if (device(index).holders_of_the_context == 0) return entered;
+  await(entered, "the context's lock", [&] { return device(index).holders_of_the_context == 0; });
+  return entered;
+}
+
+bool Machine::hold_context(Lock& lock) {
+  ++current().holders_of_the_context;
+  const bool has_drained = await_device(lock, "a kernel's first load");
+  --current().holders_of_the_context;
+  return has_drained;
 }
 
 bool Machine::fails() {
@@ -94,7 +103,12 @@ std::vector<cudaStream_t> Machine::candidates() {
 
 bool Machine::step() {
   for (cudaStream_t stream : candidates()) {
-    const Progress progress = stream->queue.front().advance();
+    cudaStream_t& waiting = device(stream->device).stream_in_a_wait;
+    if (waiting != nullptr && waiting != stream) continue;
+    const Work& work = stream->queue.front();
+    const Progress progress = work.advance();
+    const bool stalls = policy.waits_stall_the_device && work.is_hidden_wait;
+    waiting = stalls && progress == Progress::kBlocked ? stream : nullptr;
     if (progress == Progress::kDone) stream->queue.pop_front();
     if (progress != Progress::kBlocked) return true;
   }
@@ -111,7 +125,7 @@ bool Machine::await(Lock& lock, const std::string& what, const std::function<boo
   while (!is_over()) {
     if (step()) {
       moved_at = now();
-    } else if (now() > moved_at + kSecondsToDeadlock) {
+    } else if (now() > moved_at + seconds_to_deadlock) {
       fault(text("deadlock in ", what, ":", describe_pending()));
       return false;
     } else {
@@ -128,9 +142,9 @@ bool Machine::await_room(Lock& lock, cudaStream_t stream) {
                [this, own = resolve(stream)] { return own->queue.size() < policy.queue_depth; });
 }
 
-bool Machine::await_device(Lock& lock, const std::string& what) {
-  ++current().tally.blocking_calls;
-  return await(lock, what, [this, index = current_index(), before = issued_] {
+bool Machine::await_device(Lock& lock, const std::string& what, int index) {
+  ++device(index).tally.blocking_calls;
+  return await(lock, what, [this, index, before = issued_] {
     return std::ranges::none_of(streams_, [&](const auto& stream) {
       return stream->device == index && !stream->queue.empty() &&
              stream->queue.front().issued < before;

@@ -28,13 +28,14 @@ struct Work {
   std::string name;
   std::function<Progress()> advance;
   uint64_t issued = 0;
+  bool is_hidden_wait = false;  // one that CUDA's scheduler cannot see
 };
 
 }  // namespace bucketline::stand_in
 
 struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   int device = 0;
-  int ordinal = -1;  // that of the default stream
+  int ordinal = -1;  // that of the default stream, and of torch's
   std::deque<bucketline::stand_in::Work> queue;
 };
 
@@ -64,6 +65,11 @@ struct Device {
   bool capturing = false;
   int groups_under_way = 0;
   std::set<const void*> loaded_kernels;
+  int holders_of_the_context = 0;
+  bool loads_in_next_launch = false;
+  uint64_t nccl_launches = 0;  // of all communicators
+  uint64_t nccl_launches_begun = 0;
+  cudaStream_t stream_in_a_wait = nullptr;  // see Policy::waits_stall_the_device
 };
 
 class Machine {
@@ -71,6 +77,10 @@ class Machine {
   using Lock = std::unique_lock<std::mutex>;
 
   Lock lock() { return Lock(mutex_); }
+  // For a call to CUDA, which has to wait while another thread holds the device's context.
+  Lock enter(int index = current_index());
+  // As a kernel's first load does, until the device has drained.
+  bool hold_context(Lock& lock);
 
   Device& device(int index) { return devices_[index]; }
   // The calling thread's.
@@ -94,7 +104,7 @@ class Machine {
   // These give up, with a fault, if no other thread ends the wait either.
   bool await(Lock& lock, const std::string& what, const std::function<bool()>& is_over);
   bool await_room(Lock& lock, cudaStream_t stream);
-  bool await_device(Lock& lock, const std::string& what);
+  bool await_device(Lock& lock, const std::string& what, int index = current_index());
 
   std::string describe_pending() const;
   void reset(const Policy& fresh);
@@ -103,6 +113,8 @@ class Machine {
   Policy policy;
   std::mt19937_64 random{policy.seed};
   size_t live_objects = 0;
+  bool host_follows_streams = false;
+  double seconds_to_deadlock = 20;
   int nccl_version = 22809;
   int driver_version = CUDART_VERSION;
 

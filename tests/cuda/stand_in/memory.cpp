@@ -85,7 +85,7 @@ bool bucketline::stand_in::is_pinned(const void* address, size_t bytes) {
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   if (!machine().await_device(lock, "cudaMalloc")) return cudaErrorUnknown;
   auto& device = machine().current();
@@ -99,7 +99,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* memory) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (!machine().await_device(lock, "cudaFree")) return cudaErrorUnknown;
   if (!block_at(memory)->importers.empty()) return misuse("memory was freed while it was imported");
   blocks().erase(static_cast<std::byte*>(memory));
@@ -108,8 +108,26 @@ cudaError_t cudaFree(void* memory) {
   return cudaSuccess;
 }
 
+// Like torch's tensors here, it lies in the host's ordinary memory.
+cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t /*stream*/) {
+  const auto lock = machine().enter();
+  if (machine().fails()) return kInjected;
+  ++machine().live_objects;
+  *memory = std::memset(operator new(bytes, kAlignment), kPoison, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
+  const auto lock = machine().enter();
+  machine().enqueue_action(stream, "a free", [memory] {
+    --machine().live_objects;
+    operator delete(memory, kAlignment);
+  });
+  return cudaSuccess;
+}
+
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   const Block* block = block_at(memory);
   if (block == nullptr || block->is_on_host) return misuse("only cudaMalloc's memory has a handle");
@@ -120,7 +138,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory) {
 
 // Devices in different real processes have no way to each other's memory.
 cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   if (flags != cudaIpcMemLazyEnablePeerAccess)
     return misuse("a handle was opened without its flag");
@@ -143,7 +161,7 @@ cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsig
 }
 
 cudaError_t cudaIpcCloseMemHandle(void* memory) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (!machine().await_device(lock, "cudaIpcCloseMemHandle")) return cudaErrorUnknown;
   Block* block = block_at(memory);
   if (block == nullptr || block->importers.erase(Machine::current_index()) == 0) {
@@ -154,7 +172,7 @@ cudaError_t cudaIpcCloseMemHandle(void* memory) {
 }
 
 cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   if (!machine().await_device(lock, "cudaHostRegister")) return cudaErrorUnknown;
   if (flags != cudaHostRegisterMapped) return misuse("only mapped host memory is modelled");
@@ -166,7 +184,7 @@ cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned flags) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   if (flags != 0 || !bucketline::stand_in::is_pinned(on_host, 1)) return cudaErrorInvalidValue;
   *on_device = on_host;
@@ -174,7 +192,7 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned f
 }
 
 cudaError_t cudaHostUnregister(void* memory) {
-  auto lock = machine().lock();
+  auto lock = machine().enter();
   if (!machine().await_device(lock, "cudaHostUnregister")) return cudaErrorUnknown;
   if (blocks().erase(static_cast<std::byte*>(memory)) == 0) return misuse("it was not registered");
   --machine().live_objects;
@@ -182,18 +200,21 @@ cudaError_t cudaHostUnregister(void* memory) {
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   machine().enqueue_action(stream, "a fill", [=] { std::memset(to, value, bytes); });
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
-  const auto lock = machine().lock();
+  const auto lock = machine().enter();
   if (bytes == 0) return cudaSuccess;
   const int own = Machine::current_index();
   const Block* target = block_around(to, bytes);
   if (target != nullptr && target->device != own) {
+    if (machine().current().hardware.copies_only_from_malloc && block_around(from, 1) == nullptr) {
+      return cudaErrorInvalidValue;
+    }
     machine().enqueue_action(stream, "a copy to a peer",
                              [=] { write_to_peer(own, to, from, bytes); });
   } else if (bytes <= machine().current().hardware.reads_host_early_up_to &&

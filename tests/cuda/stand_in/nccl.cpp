@@ -12,12 +12,14 @@ namespace bucketline::cuda::nccl {
 namespace {
 
 using stand_in::Clique;
+using stand_in::is_stopped;
 using stand_in::Launch;
 using stand_in::machine;
 
 constexpr auto kCudaError = static_cast<Result>(1);
 constexpr auto kSystemError = static_cast<Result>(2);
 constexpr auto kInvalidUsage = static_cast<Result>(5);
+constexpr int kFirstWithRevoke = 22807;
 constexpr auto kRemoteError = static_cast<Result>(6);
 
 // Kept for good, so that a use after the end is noticed.
@@ -97,14 +99,15 @@ Result comm_get_async_error(Comm* comm, Result* state) {
 
 bool have_shaken_hands(const Comm& comm, const Launch& launch) {
   const std::vector<Comm*>& members = comm.clique->members;
-  if (launch.collective) return std::ranges::all_of(members, &Comm::has_begun_collectives);
+  if (!launch.collectives.empty())
+    return std::ranges::all_of(members, &Comm::has_begun_collectives);
   return std::ranges::all_of(launch.messages, [&](const Message& message) {
     return members.at(message.peer)->handshakes.contains({!message.is_send, comm.rank});
   });
 }
 
 Result begin_launch(Comm& comm, const Launch& launch) {
-  comm.has_begun_collectives |= launch.collective.has_value();
+  comm.has_begun_collectives |= !launch.collectives.empty();
   for (const Message& message : launch.messages) {
     comm.handshakes.emplace(message.is_send, message.peer);
   }
@@ -124,12 +127,18 @@ Result group_start() {
 }
 
 Result group_end() {
-  const auto lock = machine().lock();
+  auto lock = machine().enter();
   if (!open_group) return misuse("no group is open");
   const OpenGroup group = *open_group;
   open_group.reset();
   if (group.failed || machine().fails()) return kSystemError;
-  return group.comm == nullptr ? Result::kSuccess : begin_launch(*group.comm, group.launch);
+  if (group.comm == nullptr) return Result::kSuccess;
+  if (std::exchange(machine().current().loads_in_next_launch, false)) {
+    group.comm->is_in_a_call = true;
+    machine().hold_context(lock);
+    group.comm->is_in_a_call = false;
+  }
+  return is_stopped(*group.comm) ? kInvalidUsage : begin_launch(*group.comm, group.launch);
 }
 
 Result add_message(const Message& message, Type type, Comm* comm, cudaStream_t stream) {
@@ -149,7 +158,9 @@ Result start_collective(Collective collective, const void* input, void* output, 
                         Type type, Op op, int root, Comm* comm, cudaStream_t stream) {
   const auto lock = machine().lock();
   if (!is_ready(comm)) return kInvalidUsage;
-  if (machine().fails()) return kSystemError;
+  if (!open_group) return misuse("only groups are modelled");
+  open_group->failed = machine().fails();
+  if (open_group->failed) return kSystemError;
   if (op > Op::kMin) return misuse("ncclAvg and custom ops turn off the sums inside the switch");
   ++machine().current().tally.native_collectives;
   const NativeCall call{collective,
@@ -159,7 +170,10 @@ Result start_collective(Collective collective, const void* input, void* output, 
                         type,
                         op,
                         root};
-  return begin_launch(*comm, {{}, call, stream});
+  open_group->comm = comm;
+  open_group->launch.stream = stream;
+  open_group->launch.collectives.push_back(call);
+  return Result::kSuccess;
 }
 
 Result comm_finalize(Comm* comm) {
@@ -169,13 +183,24 @@ Result comm_finalize(Comm* comm) {
   return Result::kInProgress;
 }
 
+Result comm_revoke(Comm* comm, int flags) {
+  const auto lock = machine().lock();
+  if (flags != 0 || comm->ended) return misuse("a communicator was revoked wrongly");
+  comm->is_revoked = comm->clique->was_aborted = true;
+  comm->try_to_settle = [comm] { return comm->finished == comm->enqueued; };
+  return Result::kInProgress;
+}
+
 // The real one frees device memory, and so waits for every kernel of every communicator.
 Result end(Comm* comm, bool aborts) {
   auto lock = machine().lock();
   if (std::exchange(comm->ended, true)) return misuse("a communicator was ended twice");
+  if (comm->is_in_a_call && machine().nccl_version >= kFirstWithRevoke) {
+    misuse("a communicator was freed under a thread that is in a call on it");
+  }
   comm->try_to_settle = nullptr;
   comm->clique->was_aborted |= aborts;
-  machine().await_device(lock, "the end of a communicator");
+  machine().await_device(lock, "the end of a communicator", comm->device);
   if (!aborts && machine().policy.destroy_waits_for_peers) {
     machine().await(lock, "ncclCommDestroy",
                     [&] { return std::ranges::all_of(comm->clique->members, &Comm::ended); });
@@ -195,8 +220,8 @@ Result comm_destroy(Comm* comm) {
 
 Api load(const std::string& /*packaged_path*/) {
   using enum Collective;
-  if (const auto lock = machine().lock(); machine().nccl_version == 0)
-    throw Error("could not load NCCL: there is none");
+  const auto loading = machine().lock();
+  if (machine().nccl_version == 0) throw Error("could not load NCCL: there is none");
   return {
       .get_version =
           [](int* version) {
@@ -215,6 +240,7 @@ Api load(const std::string& /*packaged_path*/) {
       .comm_finalize = comm_finalize,
       .comm_destroy = comm_destroy,
       .comm_abort = [](Comm* comm) { return end(comm, true); },
+      .comm_revoke = machine().nccl_version >= kFirstWithRevoke ? comm_revoke : nullptr,
       .group_start = group_start,
       .group_end = group_end,
       .send =

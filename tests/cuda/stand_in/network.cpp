@@ -1,7 +1,9 @@
 #include "network.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <string_view>
 
 #include "base/error.h"
 
@@ -11,8 +13,17 @@ namespace {
 using cuda::Message;
 using cuda::nccl::Comm;
 
+// Like NCCL, it reads the variable once, at the process's first launch.
+bool is_launch_order_binding() {
+  static const bool kIsBinding = [] {
+    const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return kIsBinding;
+}
+
 bool can_move(const Comm* comm) {
-  return !comm->ended && !machine().device(comm->device).broken_and_reports;
+  return !is_stopped(*comm) && !machine().device(comm->device).broken_and_reports;
 }
 
 Clique::Link link_of(const Comm& comm, const Message& message) {
@@ -34,8 +45,8 @@ void require_disjoint(const std::vector<Message>& messages) {
 
 void post(Comm& comm, const std::shared_ptr<Launch>& launch) {
   Clique& clique = *comm.clique;
-  launch->unfinished = launch->collective ? 1 : launch->messages.size();
-  if (launch->collective) clique.in_collective[comm.rank] = launch;
+  launch->unfinished = launch->collectives.size() + launch->messages.size();
+  if (!launch->collectives.empty()) clique.in_collective[comm.rank] = launch;
   require_disjoint(launch->messages);
   for (const Message& message : launch->messages) {
     auto& posted = message.is_send ? clique.sends : clique.receives;
@@ -71,25 +82,29 @@ bool run_collective(Clique& clique) {
       !std::ranges::all_of(clique.members, can_move)) {
     return false;
   }
-  std::vector<cuda::NativeCall> calls;
   const auto agreed = [](const cuda::NativeCall& call) {
     return std::tie(call.collective, call.count, call.type, call.op, call.root);
   };
+  const std::vector<cuda::NativeCall>& first = clique.in_collective[0]->collectives;
   for (const auto& [rank, launch] : clique.in_collective) {
-    calls.push_back(launch->collective.value_or(cuda::NativeCall{}));
-    if (agreed(calls.back()) != agreed(calls.front())) {
+    if (!std::ranges::equal(launch->collectives, first, {}, agreed, agreed)) {
       machine().fault(text("ranks 0 and ", rank, " disagree on an NCCL collective"));
       return false;
     }
   }
-  compute_collective(calls);
+  for (size_t index = 0; index < first.size(); ++index) {
+    std::vector<cuda::NativeCall> calls;
+    calls.reserve(clique.members.size());
+    for (const auto& each : clique.in_collective) calls.push_back(each.second->collectives[index]);
+    compute_collective(calls);
+  }
   for (const auto& [rank, launch] : clique.in_collective) launch->unfinished = 0;
   clique.in_collective.clear();
   return true;
 }
 
 bool move_something(Comm& comm, const Launch& launch) {
-  if (launch.collective) return run_collective(*comm.clique);
+  if (!launch.collectives.empty()) return run_collective(*comm.clique);
   const size_t count = launch.messages.size();
   for (size_t i = 0, first = machine().random(); i < count; ++i) {
     if (deliver(*comm.clique, link_of(comm, launch.messages[(first % count + i) % count])))
@@ -100,20 +115,29 @@ bool move_something(Comm& comm, const Launch& launch) {
 
 }  // namespace
 
+bool is_stopped(const Comm& comm) {
+  return comm.ended || comm.is_revoked;
+}
+
 void enqueue_launch(Comm& comm, std::shared_ptr<Launch> launch) {
   cudaStream_t stream = launch->stream;
-  auto advance = [&comm, launch = std::move(launch), turn = comm.enqueued++,
+  Device& device = machine().device(comm.device);
+  ++device.tally.nccl_launches;
+  auto advance = [&comm, &device, launch = std::move(launch), turn = comm.enqueued++,
+                  place = device.nccl_launches++, is_binding = is_launch_order_binding(),
                   began = false]() mutable {
-    int& under_way = machine().device(comm.device).groups_under_way;
+    int& under_way = device.groups_under_way;
     // One communicator runs its launches in turn, even across streams.
     if (turn != comm.finished) return Progress::kBlocked;
+    if (is_binding && place > device.nccl_launches_begun) return Progress::kBlocked;
     if (!std::exchange(began, true)) {
+      ++device.nccl_launches_begun;
       ++under_way;
       post(comm, launch);
       return Progress::kMoved;
     }
     const bool is_freed = machine().policy.abort_frees_peers && comm.clique->was_aborted;
-    if (launch->unfinished > 0 && !comm.ended && !is_freed) {
+    if (launch->unfinished > 0 && !is_stopped(comm) && !is_freed) {
       return move_something(comm, *launch) ? Progress::kMoved : Progress::kBlocked;
     }
     --under_way;

@@ -4,7 +4,6 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -14,10 +13,10 @@
 
 namespace bucketline::stand_in {
 
-// One kernel: a group of messages, or one of NCCL's own collectives.
+// One kernel: a group of messages, or of NCCL's own collectives.
 struct Launch {
   std::vector<cuda::Message> messages;
-  std::optional<cuda::NativeCall> collective;
+  std::vector<cuda::NativeCall> collectives;
   cudaStream_t stream = nullptr;
   size_t unfinished = 0;
 };
@@ -37,6 +36,9 @@ struct Clique {
   bool was_aborted = false;
 };
 
+// Whether its kernels quit.
+bool is_stopped(const cuda::nccl::Comm& comm);
+
 // Puts a launch on its stream.
 void enqueue_launch(cuda::nccl::Comm& comm, std::shared_ptr<Launch> launch);
 
@@ -50,6 +52,8 @@ struct bucketline::cuda::nccl::Comm {
   int rank = 0;
   int device = 0;
   bool ended = false;
+  bool is_revoked = false;
+  bool is_in_a_call = false;
 
   // A call that returned "in progress" ends at a later poll, once this allows.
   std::function<bool()> try_to_settle;

@@ -67,6 +67,17 @@ void break_network(int device, bool reports) {
   machine().device(device).broken_and_reports = reports;
 }
 
+void load_kernel_in_next_launch(int device) {
+  const auto lock = machine().lock();
+  machine().device(device).loads_in_next_launch = true;
+}
+
+void let_host_follow_streams() {
+  const auto lock = machine().lock();
+  machine().host_follows_streams = true;
+  machine().seconds_to_deadlock = 200;  // a stream may wait for another process that is slow
+}
+
 void set_capturing(int device, bool capturing) {
   const auto lock = machine().lock();
   machine().device(device).capturing = capturing;

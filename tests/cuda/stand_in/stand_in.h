@@ -38,6 +38,9 @@ struct Policy {
   bool abort_frees_peers = false;
   // Destroying a communicator waits until all ranks end theirs, as it does within a host.
   bool destroy_waits_for_peers = false;
+  // A device that has begun to wait for a counter runs nothing else, as if its scheduler had put
+  // all that no event orders behind that wait.
+  bool waits_stall_the_device = false;
 };
 
 // What a device can do for the peer transport, and how it falls short.
@@ -55,6 +58,10 @@ struct Hardware {
   // A copy of up to this many bytes reads pinned memory when it is enqueued, as if it were
   // pageable.
   size_t reads_host_early_up_to = 0;
+  // It refuses a copy to another GPU from memory that is not from cudaMalloc.
+  bool copies_only_from_malloc = false;
+  // It is a MIG slice, with the bus of `same_gpu_as` and a UUID of its own.
+  bool is_slice = false;
 };
 
 // What one device was asked for since reset().
@@ -68,6 +75,7 @@ struct Tally {
   size_t value_operations = 0;  // waits for a counter, and writes to one
   size_t pinned_bytes = 0;
   size_t native_collectives = 0;
+  size_t nccl_launches = 0;
   size_t overlapped_launches = 0;  // kernels that ran while messages were on their way
   int streams = 0;
   int urgent_streams = 0;
@@ -95,6 +103,10 @@ bool misses_dropped_write(int device);
 void set_hardware(int device, const Hardware& hardware);
 // The device's communicators stop moving data, and report an error if `reports`.
 void break_network(int device, bool reports);
+// NCCL's next launch first loads a kernel, and so holds the context's lock until the device drains.
+void load_kernel_in_next_launch(int device);
+// Torch computes on CPU tensors at once, so the host has to wait wherever one of its streams does.
+void let_host_follow_streams();
 void set_capturing(int device, bool capturing);
 // From now on the device has only this much more to allocate, for NCCL's communicators too.
 void limit_memory(int device, size_t free_bytes);
