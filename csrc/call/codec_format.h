@@ -13,8 +13,9 @@ inline constexpr size_t kCellElements = 256;
 
 struct CodecFormat {
   size_t element_bytes = 0;
-  size_t scale_bytes = 0;  // in front of a cell's elements
-  double rounding = 0;     // the most that encoding changes a value, over its cell's largest
+  size_t scale_bytes = 0;     // in front of a cell's elements
+  double rounding = 0;        // the most that encoding changes a value, over its cell's largest
+  float smallest_normal = 0;  // smaller values are rounded as coarsely as this one
 };
 
 // In an int8 cell, value = scale * element, where scale is the largest magnitude over 127. A cell
@@ -22,7 +23,7 @@ struct CodecFormat {
 constexpr CodecFormat format_of(Compression compression) {
   switch (compression) {
     case Compression::kFp16:
-      return {.element_bytes = 2, .rounding = 0x1p-11};
+      return {.element_bytes = 2, .rounding = 0x1p-11, .smallest_normal = 0x1p-14F};
     case Compression::kBf16:
       return {.element_bytes = 2, .rounding = 0x1p-8};
     case Compression::kInt8:
@@ -36,6 +37,22 @@ constexpr CodecFormat format_of(Compression compression) {
 constexpr size_t cell_bytes(Compression compression) {
   const CodecFormat format = format_of(compression);
   return format.scale_bytes + format.element_bytes * kCellElements;
+}
+
+// Error feedback takes up a tensor's residual cell by cell. With m as the largest magnitude among
+// the cell's new values, the residual
+// - waits for a later call if m is 0, so that unused rows stay zero and lose nothing,
+// - is added if it is nowhere above `share * max(m, floor)`, and
+// - is dropped otherwise. It is left from far larger values, and would replay their spike.
+struct ResidualLimit {
+  float share = 0;
+  float floor = 0;
+};
+
+// A residual may move the average by as much as 16 roundings of the new values.
+constexpr ResidualLimit residual_limit(Compression compression, int ranks) {
+  const CodecFormat format = format_of(compression);
+  return {static_cast<float>(16 * format.rounding * ranks), format.smallest_normal};
 }
 
 // A 16-bit tensor gains nothing from a 16-bit codec, and travels as it is.

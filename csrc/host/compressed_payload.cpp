@@ -67,7 +67,7 @@ void CompressedPayload::write(const SpanList& list, Batch batch, const Values& v
   });
 }
 
-// A peer's message, or without one this rank's own values with the error carried over.
+// A peer's message, or without one this rank's own values.
 void CompressedPayload::read_operand(const std::byte* message, Batch batch, Values& values) {
   if (message != nullptr) {
     kernels().decode(call_->request.compression, message, batch.cells, values.data());
@@ -76,12 +76,18 @@ void CompressedPayload::read_operand(const std::byte* message, Batch batch, Valu
   read(call_->output, batch, values);
   if (call_->residual.bytes() == 0) return;
   read(call_->residual, batch, carried_);
-  kernels().add(carried_.data(), batch.cells, values.data());
+  if (!averaging_.in_levels) take_up_residual(batch, values);
 }
 
-void CompressedPayload::round_to_dtype(Batch batch, Values& values) {
-  kernels().narrow(call_->dtype, values.data(), batch.cells * kCellElements, bounce_.data());
-  kernels().widen(call_->dtype, bounce_.data(), batch.cells * kCellElements, values.data());
+void CompressedPayload::take_up_residual(Batch batch, Values& values) {
+  const ResidualLimit limit = residual_limit(call_->request.compression, averaging_.ranks);
+  for_each_piece(call_->output, batch, [&](const Span&, size_t, size_t index, size_t count) {
+    for (const size_t end = index + count; index < end;) {
+      const size_t next = std::min(end, round_up(index + 1, kCellElements));
+      kernels().take_up(limit, next - index, &carried_[index], &values[index]);
+      index = next;
+    }
+  });
 }
 
 void CompressedPayload::sum_within_host(const Action& action, std::span<const std::byte*> inputs,
@@ -93,8 +99,8 @@ void CompressedPayload::sum_within_host(const Action& action, std::span<const st
     // Most of it is zero already, and need not be written.
     uint32_t bits = 0;
     for (size_t i = 0; i < count; ++i) bits |= std::bit_cast<uint32_t>(carried_[i]);
-    static constexpr Values kZeros{};
-    if (bits != 0) write(call_->residual, batch, kZeros);
+    take_up_residual(batch, sum_);
+    if (bits != 0) write(call_->residual, batch, carried_);
   }
   if (averaging_.headroom != 1) kernel.divide(averaging_.headroom, batch.cells, sum_.data());
   if (sent != nullptr) return kernel.narrow(call_->dtype, sum_.data(), count, sent);
@@ -146,13 +152,9 @@ void CompressedPayload::exchange(const Action& action, std::span<const std::byte
   if (action.store != Buffer::kNone) write(call_->output, batch, operand_);
   if (keeps_error) {
     // The error of an average joins the next sum, which will be divided again.
-    kernel.keep_error(operand_.data(), divisor, batch.cells, sum_.data());
-    if (averaging_.headroom != 1) {
-      // A GPU scales the residual once it is stored, and both must give the same bits.
-      round_to_dtype(batch, sum_);
-      kernel.divide(1 / averaging_.headroom, batch.cells, sum_.data());
-    }
-    write(call_->residual, batch, sum_);
+    kernel.keep_error(sum_.data(), operand_.data(), divisor * averaging_.headroom, batch.cells,
+                      carried_.data());
+    write(call_->residual, batch, carried_);
   }
 }
 

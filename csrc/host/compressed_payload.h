@@ -45,7 +45,7 @@ class CompressedPayload final : public Payload {
   void read(const SpanList& list, Batch batch, Values& values);
   void write(const SpanList& list, Batch batch, const Values& values);
   void read_operand(const std::byte* message, Batch batch, Values& values);
-  void round_to_dtype(Batch batch, Values& values);
+  void take_up_residual(Batch batch, Values& values);
   void sum_within_host(const Action& action, std::span<const std::byte*> inputs, Batch batch,
                        std::byte* sent);
   void exchange(const Action& action, std::span<const std::byte*> inputs, Batch batch,
@@ -57,7 +57,7 @@ class CompressedPayload final : public Payload {
   std::vector<Run> runs_;
   alignas(64) Values sum_{};
   alignas(64) Values operand_{};
-  alignas(64) Values carried_{};
+  alignas(64) Values carried_{};  // the batch's residual
   alignas(64) std::array<std::byte, kBatchCells * kCellElements * sizeof(double)> bounce_{};
 };
 

@@ -9,7 +9,8 @@ namespace bucketline {
 namespace {
 
 constexpr Kernels build_kernels(const char* instruction_set) noexcept {
-  return {instruction_set, find_reducer, widen, narrow, encode, decode, add, divide, keep_error};
+  return {instruction_set, find_reducer, widen,  narrow,     encode,
+          decode,          add,          divide, keep_error, take_up};
 }
 
 }  // namespace

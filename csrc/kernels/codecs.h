@@ -60,14 +60,24 @@ inline Ints magnitude_bits(Floats value) {
   return bits_as<Ints>(value) & 0x7fffffff;
 }
 
-inline void encode_int8_cell(const float* values, std::byte* to) {
+inline int32_t largest_magnitude_bits(const float* values, size_t count) {
   Ints largest{};
-  for (size_t i = 0; i < kCellElements; i += kFloatLanes) {
-    const Ints size = magnitude_bits(load<Floats>(values + i));
+  const size_t whole = count - count % kFloatLanes;
+  for (size_t at = 0; at < whole; at += kFloatLanes) {
+    const Ints size = magnitude_bits(load<Floats>(values + at));
     largest = size > largest ? size : largest;
   }
   int32_t top = 0;
   for (size_t lane = 0; lane < kFloatLanes; ++lane) top = largest[lane] > top ? largest[lane] : top;
+  for (size_t at = whole; at < count; ++at) {
+    const int32_t size = bits_as<int32_t>(values[at]) & 0x7fffffff;
+    top = size > top ? size : top;
+  }
+  return top;
+}
+
+inline void encode_int8_cell(const float* values, std::byte* to) {
+  const int32_t top = largest_magnitude_bits(values, kCellElements);
   const float scale = top >= kInfinityBits ? __builtin_nanf("") : bits_as<float>(top) / 127;
   store(to, scale);
   auto* __restrict levels = reinterpret_cast<int8_t*>(to + sizeof scale);
@@ -121,11 +131,24 @@ inline void divide(float divisor, size_t cells, float* values) {
   for (size_t i = 0; i < cells * kCellElements; ++i) values[i] /= divisor;
 }
 
-inline void keep_error(const float* decoded, float factor, size_t cells, float* values) {
+inline void keep_error(const float* values, const float* decoded, float factor, size_t cells,
+                       float* residual) {
   for (size_t i = 0; i < cells * kCellElements; i += kFloatLanes) {
     const Floats error = (load<Floats>(values + i) - load<Floats>(decoded + i)) * factor;
-    store(values + i, magnitude_bits(error) < kInfinityBits ? error : Floats{});
+    const Floats finite = magnitude_bits(error) < kInfinityBits ? error : Floats{};
+    store(residual + i, load<Floats>(residual + i) + finite);
   }
+}
+
+inline void take_up(ResidualLimit limit, size_t count, float* __restrict residual,
+                    float* __restrict values) {
+  const auto top = bits_as<float>(largest_magnitude_bits(values, count));
+  if (top == 0) return;
+  const float most = limit.share * (top < limit.floor ? limit.floor : top);
+  if (bits_as<float>(largest_magnitude_bits(residual, count)) <= most) {
+    for (size_t i = 0; i < count; ++i) values[i] += residual[i];
+  }
+  __builtin_memset(residual, 0, count * sizeof(float));
 }
 
 }  // namespace

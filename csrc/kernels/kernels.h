@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/dtype.h"
+#include "call/codec_format.h"
 #include "call/request.h"
 
 namespace bucketline {
@@ -36,8 +37,12 @@ struct Kernels {
   void (*decode)(Compression codec, const std::byte* from, size_t cells, float* values);
   void (*add)(const float* addend, size_t cells, float* values);
   void (*divide)(float divisor, size_t cells, float* values);
-  // values = (values - decoded) * factor, or 0 where that is not finite.
-  void (*keep_error)(const float* decoded, float factor, size_t cells, float* values);
+  // residual += (values - decoded) * factor, where that product is finite.
+  void (*keep_error)(const float* values, const float* decoded, float factor, size_t cells,
+                     float* residual);
+
+  // On `count` elements of one cell and one tensor. It leaves in `residual` what has to wait.
+  void (*take_up)(ResidualLimit limit, size_t count, float* residual, float* values);
 };
 
 // The builds that this processor can run, fastest first.

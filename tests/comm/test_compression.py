@@ -88,6 +88,39 @@ def test_small_neighbours_zeros_and_non_finite_values():
     run_ranks(3, _special_values)
 
 
+def check_spikes(comm):
+    """In any call, on one rank or all, everywhere or in one tensor. Zeros may follow it."""
+    sizes = (3000, 300, 1000)
+    exact = sum(noise(rank, sum(sizes)) for rank in range(comm.world_size)) / comm.world_size
+    for codec, size in [("fp16", 5e3), ("bf16", 1e8), ("int8", 1e3), ("int8", 1e30)]:
+        for ranks, part in [([1], slice(None)), (range(comm.world_size), slice(3000, 3300))]:
+            residual, results = torch.zeros(sum(sizes)), []
+            for factor in (size, 1, 1, size, size, 0, 1):
+                tensor = noise(comm.rank, sum(sizes))
+                if factor == 0 or comm.rank in ranks:
+                    tensor[part] *= factor
+                _average_with_feedback(comm, tensor.split(sizes), residual.split(sizes), codec)
+                results.append(tensor)
+            assert not results[5][part].any()
+            # Two roundings, and errors as large as 16 more. No value is above 5.
+            bound = 18 * 5 * _rounding_bound(codec, torch.ones(1)).item()
+            for at in (1, 2, 6):
+                assert (results[at] - exact).abs().max() < bound, (codec, size, part, at)
+
+
+def check_errors_outlast_zeros(comm):
+    """As those of an embedding's rows must, which most batches do not use."""
+    for codec in CODECS:
+        delivered, residual = torch.zeros(5000).double(), torch.zeros(5000)
+        for step in range(12):
+            tensor = noise(comm.rank, 5000) * (step % 3 == 0)
+            _average_with_feedback(comm, tensor, residual, codec)
+            delivered += tensor
+        owed, exact = residual.double(), noise(comm.rank, 5000).double() * 4
+        comm.all_reduce([owed, exact], op="avg")
+        assert (delivered + owed - exact).abs().max() < 1e-5
+
+
 def _error_feedback():
     with Communicator() as comm:
         for codec in CODECS:
@@ -101,7 +134,16 @@ def _error_feedback():
             comm.all_reduce([owed, exact], op="avg")
             assert owed.abs().max() > 1e-4
             assert (delivered + owed - exact).abs().max() < 1e-5
+        check_errors_outlast_zeros(comm)
+        check_spikes(comm)
+
+        # Each is too small for float16, but their errors add up.
+        delivered, residual = torch.zeros(600), torch.zeros(600)
+        for _ in range(40):
+            _average_with_feedback(comm, tensor := torch.full((600,), 1e-8), residual, "fp16")
+            delivered += tensor
+        assert (delivered - 40e-8).abs().max() < 2**-23
 
 
-def test_error_feedback_loses_nothing():
+def test_error_feedback_loses_nothing_but_the_errors_of_a_spike():
     run_ranks(3, _error_feedback)

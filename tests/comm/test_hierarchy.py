@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from bucketline import Communicator
 from comm.reference import FLOATS, assert_same_bits_everywhere, noise
-from comm.test_compression import CODECS, _rounding_bound
+from comm.test_compression import CODECS, _rounding_bound, check_errors_outlast_zeros, check_spikes
 from comm.test_results import _check_all_collectives
 from pretended_hosts import pretend_hosts
 from ranks import run_ranks
@@ -120,6 +120,8 @@ def _everything(hosts, transport):
         _exact_within_a_host(comm)
         _range_and_overflow(comm)
         _error_feedback(comm)
+        check_errors_outlast_zeros(comm)
+        check_spikes(comm)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,8 @@ void add_codec(const std::string& label, Compression codec, DType dtype, bool ha
   const size_t encoded = cells * cell_bytes(codec);
   const size_t stride = round_up(encoded, 16);
   std::byte* messages = memory + 3 * bytes;
-  const auto add = [&](const char* verb, const gpu::CodecStep& step, size_t moved) {
+  const auto add = [&](const char* verb, gpu::CodecStep step, size_t moved) {
+    step.limit = residual_limit(codec, kOperands);
     const bool keeps_error = has_residual && step.encoded != nullptr;
     const gpu::Segment segment{memory + skew, keeps_error ? memory + bytes + 16 + skew : nullptr, 0,
                                cells * kCellElements};

@@ -179,14 +179,21 @@ void code_once(Compression codec, DType dtype, size_t first, size_t count, bool 
   const auto skew = [&] { return (first + (is_aligned ? 0 : random() % 2)) * unit % 16; };
   Twin tensor(dtype, skew(), count * unit, 0, random);
   Twin residual(dtype, skew(), count * unit, 0, random);
+  for (Twin* twin : {&tensor, &residual}) {
+    vary_magnitudes(dtype, twin->host, random);
+    twin->device.upload(twin->host, nullptr);
+  }
+  const ResidualLimit limit = residual_limit(codec, 3);
   Twin copy(dtype, 0, count * unit, kMargin, random);
   const DeviceBytes inward(cells * cell_bytes(codec));
   const DeviceBytes outward(cells * cell_bytes(codec));
   const gpu::Segment own{tensor.on_device(), residual.on_device(), first, count};
   const gpu::Segment other{copy.on_device(), nullptr, first, count};
-  gpu::run_codec({codec, dtype, {1, 0}, cells, inward.data()}, {&own, 1}, nullptr);
-  gpu::run_codec({codec, dtype, {2, 1, inward.data()}, cells, outward.data(), true, 3}, {&own, 1},
+  gpu::run_codec({codec, dtype, {1, 0}, cells, inward.data(), false, 1, 1, true, limit}, {&own, 1},
                  nullptr);
+  gpu::run_codec(
+      {codec, dtype, {2, 1, inward.data()}, cells, outward.data(), true, 3, 2, true, limit},
+      {&own, 1}, nullptr);
   gpu::run_codec({codec, dtype, {1, gpu::Operands::kNoLocal, outward.data()}, cells, nullptr, true},
                  {&other, 1}, nullptr);
 
@@ -197,13 +204,15 @@ void code_once(Compression codec, DType dtype, size_t first, size_t count, bool 
     std::vector<float> carried(decoded.size());
     host.widen(dtype, tensor.on_host(), count, &values[first]);
     host.widen(dtype, residual.on_host(), count, &carried[first]);
-    host.add(carried.data(), cells, values.data());
+    for (size_t at = 0; at < values.size(); at += kCellElements) {
+      host.take_up(limit, kCellElements, &carried[at], &values[at]);
+    }
     if (divisor != 1) host.add(decoded.data(), cells, values.data());
     host.divide(divisor, cells, values.data());
     host.encode(codec, values.data(), cells, message.data());
     host.decode(codec, message.data(), cells, decoded.data());
-    host.keep_error(decoded.data(), divisor, cells, values.data());
-    host.narrow(dtype, &values[first], count, residual.on_host());
+    host.keep_error(values.data(), decoded.data(), divisor == 1 ? 1 : 6, cells, carried.data());
+    host.narrow(dtype, &carried[first], count, residual.on_host());
   }
   for (Twin* twin : {&tensor, &copy}) host.narrow(dtype, &decoded[first], count, twin->on_host());
   for (const Twin* twin : {&tensor, &copy, &residual}) {

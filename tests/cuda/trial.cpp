@@ -96,7 +96,11 @@ Bytes TrialRun::lay_out() {
                  : place(draw_counts(trial_.count), mixes, own);
     if (collective == Collective::kReduceScatter) std::swap(offsets_.output, offsets_.shards);
   }
-  return random_values(trial_.dtype, end_ / size_of(trial_.dtype) + 4, trial_.flavour, own);
+  Bytes values = random_values(trial_.dtype, end_ / size_of(trial_.dtype) + 4, trial_.flavour, own);
+  if (trial_.has_residual && shrinks(trial_.request.compression, trial_.dtype)) {
+    vary_magnitudes(trial_.dtype, values, own);
+  }
+  return values;
 }
 
 Call TrialRun::call_in(std::byte* arena) const {

@@ -81,6 +81,21 @@ void check_same(DType dtype, std::span<const std::byte> actual, std::span<const 
   }
 }
 
+void vary_magnitudes(DType dtype, Bytes& values, Random& random) {
+  constexpr std::array kFactors = {0.0F, 0x1p-20F, 0x1p-10F, 0x1p-5F, 1.0F, 1.0F};
+  float factor = 1;
+  size_t left = 0;
+  for (size_t at = 0; at < values.size(); at += size_of(dtype), --left) {
+    if (left == 0) {
+      left = 300 + random() % 600;
+      factor = kFactors[random() % kFactors.size()];
+    }
+    const auto value = static_cast<float>(real_at(dtype, &values[at]));
+    const float scaled = factor == 0 ? 0 : value * factor;
+    kernels().narrow(dtype, &scaled, 1, &values[at]);
+  }
+}
+
 DeviceBytes::DeviceBytes(const Bytes& contents) : DeviceBytes(contents.size()) {
   upload(contents, nullptr);
   cuda::require_success(cudaStreamSynchronize(nullptr), "upload");

@@ -23,6 +23,10 @@ enum class Flavour : uint8_t {
 
 Bytes random_values(DType dtype, size_t count, Flavour flavour, Random& random);
 
+// Scales stretches of real values, so that residuals are added in some cells, are dropped in others
+// and wait in the rest.
+void vary_magnitudes(DType dtype, Bytes& values, Random& random);
+
 // Throws unless the bits are equal. NaNs count as equal, since processors differ in their payloads.
 void check_same(DType dtype, std::span<const std::byte> actual, std::span<const std::byte> expected,
                 const std::string& what);

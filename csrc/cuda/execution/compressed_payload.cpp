@@ -4,7 +4,6 @@
 
 #include "call/codec_format.h"
 #include "cuda/execution/exact_payload.h"
-#include "cuda/status.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -47,8 +46,6 @@ CompressedPayload::CompressedPayload(const Call& call, const Window& window, con
 
 void CompressedPayload::unpack() const {
   move(kernels::Direction::kUnpack);
-  if (averaging_.headroom == 1) return;
-  kernels::copy(residuals(), {call_.dtype, averaging_.headroom}, fusion_.stream);
 }
 
 std::byte* CompressedPayload::room(int chunk, size_t skipped_cells) const {
@@ -92,36 +89,21 @@ std::vector<kernels::Segment> CompressedPayload::segments(int chunk, size_t skip
   return segments;
 }
 
-// The window's residuals, with those that lie together joined, as a bucket's do.
-std::vector<kernels::Piece> CompressedPayload::residuals() const {
-  std::vector<kernels::Piece> pieces;
-  for (int chunk = 0; chunk < window_.chunks && call_.residual.bytes() != 0; ++chunk) {
-    for (const kernels::Segment& each : segments(chunk, 0, window_.length(chunk))) {
-      if (pieces.empty() || pieces.back().to + pieces.back().bytes != each.residual) {
-        pieces.push_back({each.residual, each.residual, 0});
-      }
-      pieces.back().bytes += each.count * size_of(call_.dtype);
-    }
-  }
-  return pieces;
-}
-
 // Any rank may hold a residual anywhere, from a call that was cut differently.
 void CompressedPayload::take_up_residuals() const {
-  const kernels::CodecStep add{.compression = call_.request.compression,
-                               .dtype = call_.dtype,
-                               .operands = {.count = 1, .local_at = 0},
-                               .stores = true,
-                               .divisor = averaging_.headroom};
+  const kernels::CodecStep add{
+      .compression = call_.request.compression,
+      .dtype = call_.dtype,
+      .operands = {.count = 1, .local_at = 0},
+      .stores = true,
+      .divisor = averaging_.headroom,
+      .limit = residual_limit(call_.request.compression, averaging_.ranks)};
   std::vector<kernels::Segment> all;
   for (int chunk = 0; chunk < window_.chunks; ++chunk) {
     const auto own = segments(chunk, 0, window_.length(chunk));
     all.insert(all.end(), own.begin(), own.end());
   }
   kernels::run_codec(add, all, fusion_.stream);
-  for (const kernels::Piece& piece : residuals()) {
-    require_success(cudaMemsetAsync(piece.to, 0, piece.bytes, fusion_.stream), "clear a residual");
-  }
 }
 
 void CompressedPayload::move(kernels::Direction direction) const {
@@ -167,7 +149,10 @@ void CompressedPayload::launch(const Action& action, size_t tile, cudaStream_t s
       .cells = cells(step.chunk, tile),
       .encoded = action.result.is_used() ? slots_.address(action.result, tile) : nullptr,
       .stores = step.store == Buffer::kOutput,
-      .divisor = step.operands.size() > 1 ? averaging_.divisor : 1};
+      .divisor = step.operands.size() > 1 ? averaging_.divisor : 1,
+      .headroom = averaging_.headroom,
+      .takes_up = !averaging_.in_levels,
+      .limit = residual_limit(call_.request.compression, averaging_.ranks)};
   kernels::run_codec(codec, segments(step.chunk, tile * cells_per_tile_, codec.cells), stream);
 }
 

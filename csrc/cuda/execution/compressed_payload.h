@@ -35,7 +35,6 @@ class CompressedPayload final : public Payload {
   void for_each_part(int chunk, size_t skipped_cells, size_t cells, Visit visit) const;
   std::byte* room(int chunk, size_t skipped_cells) const;
   std::vector<kernels::Segment> segments(int chunk, size_t skipped_cells, size_t cells) const;
-  std::vector<kernels::Piece> residuals() const;
   void move(kernels::Direction direction) const;
   void take_up_residuals() const;
 

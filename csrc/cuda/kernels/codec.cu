@@ -102,12 +102,50 @@ __device__ __forceinline__ auto decode(const std::byte* message, size_t cells, P
 
 // Every thread of the warp must call it.
 template <typename Values>
-__device__ __forceinline__ float scale_of_cell(const Values& values, int cell) {
+__device__ __forceinline__ unsigned largest_in_cell(const Values& values, int cell) {
   unsigned top = 0;
 #pragma unroll
   for (int i = 0; i < kPerCell; ++i) top = max(top, magnitude_bits(values.at[cell * kPerCell + i]));
-  top = largest_in_warp(top);
+  return largest_in_warp(top);
+}
+
+template <typename Values>
+__device__ __forceinline__ float scale_of_cell(const Values& values, int cell) {
+  const unsigned top = largest_in_cell(values, cell);
   return top >= kInfinityBits ? same_bits<float>(0x7fc00000U) : same_bits<float>(top) / 127;
+}
+
+// Returns a bit for each cell whose residual is used up. The others' have to wait.
+template <int kCount>
+__device__ __forceinline__ unsigned take_up(ResidualLimit limit,
+                                            const Elements<float, kCount>& residual,
+                                            Elements<float, kCount>& values) {
+  unsigned used_up = 0;
+#pragma unroll
+  for (int cell = 0; cell < kCount / kPerCell; ++cell) {
+    const auto top = same_bits<float>(largest_in_cell(values, cell));
+    const auto largest = same_bits<float>(largest_in_cell(residual, cell));
+    if (top == 0) continue;
+    used_up |= 1U << cell;
+    if (largest <= limit.share * (top < limit.floor ? limit.floor : top)) {
+#pragma unroll
+      for (int i = cell * kPerCell; i < (cell + 1) * kPerCell; ++i) values.at[i] += residual.at[i];
+    }
+  }
+  return used_up;
+}
+
+// Read again where it is needed, which is seldom, so that it takes no registers meanwhile.
+template <typename T, typename Part>
+__device__ __forceinline__ auto waiting(const std::byte* residual, unsigned used_up, Part part) {
+  typename Part::Values values{};
+  if (used_up + 1 == 1U << Part::kCellCount) return values;
+  values = part.template load<T>(residual);
+#pragma unroll
+  for (int i = 0; i < Part::kCount; ++i) {
+    if ((used_up >> (i / kPerCell) & 1U) != 0) values.at[i] = 0;
+  }
+  return values;
 }
 
 // Returns what the receivers will decode.
@@ -164,13 +202,16 @@ __device__ __forceinline__ auto error_of(Elements<float, kCount> values,
 template <typename T, typename Wire, typename Part>
 __device__ __forceinline__ void code(const CodecStep& step, const Segment& segment, Part in_tensor,
                                      Part in_message) {
+  unsigned used_up = 0;
   const auto fetch = [&](int operand) {
     if (operand != step.operands.local_at) {
       return decode<Wire>(step.operands.received_at(operand), step.cells, in_message);
     }
-    const auto own = in_tensor.template load<T>(segment.tensor);
-    return segment.residual == nullptr ? own
-                                       : add(own, in_tensor.template load<T>(segment.residual));
+    auto own = in_tensor.template load<T>(segment.tensor);
+    if (segment.residual != nullptr && step.takes_up) {
+      used_up = take_up(step.limit, in_tensor.template load<T>(segment.residual), own);
+    }
+    return own;
   };
   auto total = fetch(0);
 #pragma unroll 1
@@ -184,9 +225,13 @@ __device__ __forceinline__ void code(const CodecStep& step, const Segment& segme
   if (step.encoded != nullptr) {
     const auto decoded = encode<Wire>(total, step.encoded, step.cells, in_message);
     if (segment.residual != nullptr) {
-      in_tensor.store(segment.residual, rounded<T>(error_of(total, decoded, step.divisor)));
+      const auto error = error_of(total, decoded, step.divisor * step.headroom);
+      const auto left = waiting<T>(segment.residual, used_up, in_tensor);
+      in_tensor.store(segment.residual, rounded<T>(add(left, error)));
     }
     total = decoded;
+  } else if (used_up != 0) {
+    in_tensor.store(segment.residual, rounded<T>(waiting<T>(segment.residual, used_up, in_tensor)));
   }
   if (step.stores) in_tensor.store(segment.tensor, rounded<T>(total));
 }

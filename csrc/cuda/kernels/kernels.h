@@ -86,9 +86,9 @@ struct Segment {
 inline constexpr size_t kSegmentsPerLaunch = 96;
 
 // One step of a compressed all-reduce, straight from and to the tensors. It sums its operands in
-// float32, decoding those received and adding the residual to the local one, and divides. With
-// `encoded` it then encodes the result, adopts the decoded value and keeps the error as the new
-// residual. With `stores` it writes the value to the tensors.
+// float32, decoding those received, and divides. With `takes_up` the local one first takes up its
+// residual. With `encoded` it then encodes the result, adopts the decoded value and adds the error
+// to what is left of the residual. With `stores` it writes the value to the tensors.
 //
 // An int8 message holds the elements of all its cells and then their scales, which keeps the
 // elements aligned.
@@ -100,6 +100,9 @@ struct CodecStep {
   std::byte* encoded = nullptr;
   bool stores = false;
   float divisor = 1;
+  float headroom = 1;  // by which the operands have been divided already
+  bool takes_up = true;
+  ResidualLimit limit = {};
 };
 
 void run_codec(const CodecStep& step, std::span<const Segment> segments, cudaStream_t stream);
