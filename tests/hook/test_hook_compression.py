@@ -1,5 +1,6 @@
 """Compression and error feedback in the hook."""
 
+import itertools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
+from hook.deferring import deferring
 from hook.harness import (
     Mlp,
     assert_identical,
@@ -104,6 +106,26 @@ def _not_poisoned():
 
 def test_a_non_finite_step_reaches_every_rank_and_leaves_no_trace():
     run_ranks(3, _not_poisoned)
+
+
+def _spike():
+    modes = [(hooked, {}), (hooked, {"staleness": 1, "warmup_steps": 2}), (deferring, {})]
+    codecs = [("int8", 1e8), ("bf16", 1e8), ("fp16", 3e4)]
+    for (make, options), (codec, size) in itertools.product(modes, codecs):
+        ddp = make(seeded(Mlp), compression=codec, error_feedback=True, **options)
+        optimizer, high = torch.optim.SGD(ddp.parameters(), 0.01), []
+        for number in range(8):
+            is_bad = number in (0, 5) and dist.get_rank() == 1
+            (loss_of(ddp, number) * (size if is_bad else 1)).backward()
+            if torch.nn.utils.clip_grad_norm_(ddp.parameters(), 1.0) > 1:
+                high.append(number)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert high == [0, 5 + options.get("staleness", 0)], (codec, options, high)
+
+
+def test_one_bad_batch_costs_one_step():
+    run_ranks(2, _spike)
 
 
 def _beyond_float16():

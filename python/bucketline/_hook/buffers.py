@@ -1,49 +1,71 @@
-"""One number for each element of the gradients, kept from step to step."""
+"""One number for each element of the gradients, kept from step to step.
+
+Values follow their parameter when DDP rebuilds its buckets, and never take a second copy's memory
+for that. The caller sees to it that no collective is using those that it scales or reads.
+"""
 
 from collections.abc import Mapping
 
 import torch
 
-from bucketline._hook.ddp.layout import Contents, Layout
+from bucketline._hook.ddp.layout import Contents, shaped_like
 
 
-class GradientBuffers:
-    """Buffers laid out like DDP's buckets. Values follow their parameter when the buckets change.
-
-    The caller sees to it that no collective is using the values that it moves, scales or reads.
-    """
-
-    def __init__(self, values: Mapping[str, torch.Tensor] | None = None) -> None:
-        self._buffers: dict[Contents, torch.Tensor] = {}
-        self.by_name = dict(values or {})
-
-    def buffer(self, contents: Contents, like: torch.Tensor) -> torch.Tensor:
-        """The values for one bucket, zeros at first. It starts its storage, as DDP requires."""
-        buffer = self._buffers.get(contents)
-        if buffer is None:
-            buffer = self._buffers[contents] = torch.zeros_like(like)
-            for name, view in contents.views(buffer):
-                if name in self.by_name:
-                    view.copy_(self.by_name[name])
-                self.by_name[name] = view
-        return buffer
-
-    def keep_only(self, layout: Layout) -> None:
-        self._buffers = {each: self._buffers[each] for each in layout if each in self._buffers}
+class _ByName:
+    def __init__(self, values: Mapping[str, torch.Tensor] = {}) -> None:
+        self.by_name = dict(values)  # shaped like their parameters
 
     def scale(self, factor: float) -> None:
         if factor != 1:
             for value in self.by_name.values():
                 value.mul_(factor)
 
-    def clear(self) -> None:
-        for value in self.by_name.values():
-            value.zero_()
 
-    def clear_if(self, flag: torch.Tensor) -> None:
-        """On a GPU the flag is read there, since the host would have to wait for it."""
-        if not flag.is_cpu:
-            for buffer in self._buffers.values():
-                buffer.masked_fill_(flag, 0)
-        elif flag:
-            self.clear()
+class Residuals(_ByName):
+    """Rounding errors. Each parameter's have a tensor of their own, so they never have to move."""
+
+    def __init__(self, values: Mapping[str, torch.Tensor] = {}) -> None:
+        super().__init__(values)
+        self._flat: dict[str, torch.Tensor] = {}
+
+    def pieces(self, contents: Contents, buffer: torch.Tensor) -> list[torch.Tensor]:
+        """One for each of the bucket's slices, zeros at first."""
+        if any(name not in self._flat for name in contents.names):
+            for each in zip(
+                contents.names, contents.parameters, contents.slices(buffer), strict=True
+            ):
+                self._add_if_missing(*each)
+        return [self._flat[name] for name in contents.names]
+
+    def _add_if_missing(self, name: str, parameter: torch.Tensor, like: torch.Tensor) -> None:
+        if name not in self._flat:
+            self._flat[name] = torch.zeros_like(like)
+            view = shaped_like(parameter, self._flat[name])
+            self.by_name[name] = view.copy_(self.by_name[name]) if name in self.by_name else view
+
+
+class BucketCopies(_ByName):
+    def __init__(self, values: Mapping[str, torch.Tensor] = {}) -> None:
+        super().__init__(values)
+        self._copies: dict[Contents, torch.Tensor] = {}
+
+    def store(self, contents: Contents, buffer: torch.Tensor) -> torch.Tensor:
+        """Returns the copy. Those of older buckets with any of its parameters are dropped."""
+        if contents not in self._copies:
+            names = set(contents.names)
+            for old in [each for each in self._copies if not names.isdisjoint(each.names)]:
+                del self._copies[old]
+                names.update(old.names)
+            for name in names:
+                self.by_name.pop(name, None)
+            self._copies[contents] = torch.empty_like(buffer)
+            self.by_name.update(contents.views(self._copies[contents]))
+        return self._copies[contents].copy_(buffer)
+
+    def read(self, contents: Contents, spare: torch.Tensor) -> torch.Tensor:
+        """The bucket's values. If they were stored in other buckets, they are put in `spare`."""
+        if contents in self._copies:
+            return self._copies[contents]
+        for name, view in contents.views(spare):
+            view.copy_(self.by_name[name])
+        return spare

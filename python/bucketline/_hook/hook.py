@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import math
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -16,7 +16,12 @@ from bucketline._errors import Error
 from bucketline._hook.backward import Backward
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.control import Control
-from bucketline._hook.ddp.arrival import Arrival, at_end_of_backward, is_in_backward
+from bucketline._hook.ddp.arrival import (
+    Arrival,
+    at_end_of_backward,
+    finish_other_modules,
+    is_in_backward,
+)
 from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.ddp.module import DdpModule
@@ -31,14 +36,14 @@ from bucketline._hook.record.recorder import Recorder
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
 from bucketline._hook.tuning.gauge import JobGauge
+from bucketline._hook.tuning.revision import Revision
 from bucketline._hook.tuning.tuner import Tuner
 from bucketline._planning import Group, Workload
 
 # How long a save waits for gradients that are on their way, unless the steps are longer.
 _SECONDS_FOR_SAVING = 10.0
-# If autograd ends this soon after the last bucket, the host's last group is sent only then. The
-# training thread moves it itself, which is faster than handing it to the background and back.
-_SHORT_TAIL = 1e-3
+# Ranks connect together, so any two hooks get their numbers in the same order on all ranks.
+_NUMBERS = itertools.count(1)
 
 
 class Hook:
@@ -57,10 +62,11 @@ class Hook:
             timeout=settings.timeout,
             agree_on=settings.to_agree_on(),
         )
+        self._turn = (next(_NUMBERS), "")
         self._module = module
         self._settings = settings
         self._control = Control(self.context, lanes if settings.staleness else 0)
-        self._sender = Sender(self.context, settings, module.device)
+        self._sender = Sender(self.context, settings)
         self.recorder = Recorder(clock_for(module.device))
         self._delivery: Delivery = Synchronous(self._sender)
         if settings.staleness:
@@ -70,7 +76,7 @@ class Hook:
         self._backward: Backward | None = None
         self._group_ending_at: dict[int, Group] = {}
         self._has_failed = False
-        self._tail = math.inf  # from the last bucket to the end of autograd, in the last step
+        self._revision = Revision(self._control)
         self.steps = 0
         self.layout: Layout = ()
         self._landmarks = Landmarks(self.recorder, module.dense)
@@ -125,6 +131,7 @@ class Hook:
     def flush(self) -> None:
         self._end_unnumbered_pass()
         with self._noting_failure():
+            self._revision.wait()
             self._sender.wait()
             self._delivery.flush()
             self.context.await_gpu()
@@ -184,46 +191,41 @@ class Hook:
         else:
             index = self._hold(backward, arrival)
             if backward.follows_layout and (group := self._group_ending_at.get(index)):
-                if arrival.is_last and self._waits_at_once(backward):
-                    backward.last_group = group
-                else:
-                    self._send_unsent(backward, group)
+                self._send_unsent(backward, group)
         if not backward.is_numbered:
             self._deliver_at_once(backward)
         elif arrival.is_last:
-            backward.last_arrived_at = time.monotonic()
-            arrival.before_ddp_waits(functools.partial(self._finish_or_abort, backward))
-
-    def _waits_at_once(self, backward: Backward) -> bool:
-        is_on_host = not self.context.gpu.is_open
-        return is_on_host and not backward.step.staleness and self._tail < _SHORT_TAIL
+            if not backward.follows_layout:
+                self._adopt(backward)
+                for group in self.tuner.plan.groups:
+                    self._send_unsent(backward, group)
+            self._delivery.end_sending(backward)
+            arrival.before_ddp_waits(functools.partial(self._finish_or_abort, backward), self._turn)
 
     @never_compiled
     def _finish_or_abort(self, backward: Backward) -> None:
         self._or_abort(self._finish, backward)
 
     def _finish(self, backward: Backward) -> None:
-        self._tail = time.monotonic() - backward.last_arrived_at
         self.recorder.end_backward(backward.step)
-        if backward.last_group is not None:
-            self._sender.send(backward, backward.last_group, blocking=True)
-        if not backward.follows_layout:
-            self._adopt(backward)
-            for group in self.tuner.plan.groups:
-                self._send_unsent(backward, group)
         self._delivery.deliver(backward)
         self._end_step(backward)
         if self.tuner.count_step(self._delivery.staleness(self.steps), self._delivery.may_defer):
             self._sender.wait()
-            self.tuner.revise()
-            self._take_plan()
+            self._revision.run(self._revise)
             self.recorder.skip_pause()
+
+    def _revise(self) -> None:
+        self.tuner.revise()
+        self._take_plan()
 
     def _deliver_at_once(self, backward: Backward) -> None:
         """DDP may wait after any bucket of such a pass. Autograd has ended, so we may block."""
         algorithm = self._settings.only_algorithm(self.context.hosts) or "auto"
         for index in backward.futures:
             self._send_unsent(backward, Group((index,), 0, algorithm))
+        self._delivery.end_sending(backward)
+        finish_other_modules()
         self._delivery.deliver(backward)
         if is_in_backward():
             at_end_of_backward(self._end_unnumbered_pass)
@@ -235,6 +237,7 @@ class Hook:
         if backward is not None and not backward.is_numbered and not backward.futures:
             self.recorder.end_backward(backward.step)
             if not backward.follows_layout:
+                self._sender.wait()  # the plan may put these buckets on other lanes
                 self._adopt(backward)
             self._end_step(backward)
 
@@ -258,6 +261,7 @@ class Hook:
         self._backward = None
 
     def _begin(self) -> Backward:
+        self._revision.wait()
         is_active = is_in_backward()
         step = self.recorder.begin_step(self.steps, is_timed=is_active)
         self._delivery.begin_step(is_profiling=self.tuner.is_profiling)
@@ -298,7 +302,7 @@ class Hook:
 
     def _adopt(self, backward: Backward) -> None:
         self.layout = backward.layout
-        self._sender.adopt(self.layout)
+        self._sender.wait(except_for=backward.step)
         self._delivery.adopt(self.layout)
         buckets = tuple(contents.describe() for contents in self.layout)
         self.tuner.adopt(Workload(self._module.name, buckets), backward.step.staleness)

@@ -1,6 +1,5 @@
 """Turns groups of buckets into all-reduces, and keeps their rounding errors."""
 
-import contextlib
 import dataclasses
 import time
 import warnings
@@ -13,10 +12,9 @@ from bucketline import _text
 from bucketline._catalogue import CATALOGUE
 from bucketline._comm.context import Context, Work, succeeds_by
 from bucketline._hook.backward import Backward, Halved
-from bucketline._hook.buffers import GradientBuffers
+from bucketline._hook.buffers import Residuals
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.ddp.layout import Contents, Layout
-from bucketline._hook.overflow import overflows
 from bucketline._hook.record.recorder import StepRecord, Transfer
 from bucketline._hook.settings import Settings
 from bucketline._planning import Group
@@ -40,37 +38,34 @@ class Sender:
     With error feedback, what compression rounds away in one step is added in the next.
     """
 
-    def __init__(self, context: Context, settings: Settings, device: torch.device) -> None:
+    def __init__(self, context: Context, settings: Settings) -> None:
         self._context = context
         self._settings = settings
         self._in_flight: list[_InFlight] = []
-        self._errors = GradientBuffers()
+        self._errors = Residuals()
         self._error_scale = 1.0  # the loss scale that they are in
         self._sent_in_this_step: set[Contents] = set()
-        # Where stale calls wait for the last step's rounding errors, so that compute need not.
-        is_needed = settings.staleness and settings.error_feedback and device.type == "cuda"
-        self._side_stream = torch.cuda.Stream(device) if is_needed else None
 
-    def send(self, backward: Backward, group: Group, *, blocking: bool = False) -> None:
-        """Averages the group's buffers. Only the host may ask for a `blocking` call."""
+    def send(self, backward: Backward, group: Group) -> None:
+        """Starts to average the group's buffers."""
         backward.sent.update(group.buckets)
         layout = [backward.layout[index] for index in group.buckets]
         buffers = [backward.outgoing[index] for index in group.buckets]
         tensors, errors = self._pieces(layout, buffers), []
         if self._settings.error_feedback:
             self._sent_in_this_step.update(layout)
-            errors = self._pieces(layout, list(map(self._errors.buffer, layout, buffers)))
+            errors = [
+                each for bucket in map(self._errors.pieces, layout, buffers) for each in bucket
+            ]
         calls = [(tensors, errors)]
         if self._settings.compression and self._settings.is_deterministic:
             # Which rank rounds an element depends on where it lies, so no plan may move it.
             calls = [([each], errors[at : at + 1]) for at, each in enumerate(tensors)]
-            blocking = False
         if backward.defers and group.deferred:
             self._reduce_scatter(backward, group, layout, calls)
             return
-        with self._beside_compute():
-            for call in calls:
-                self._start(backward.step, group, layout, *call, blocking=blocking)
+        for call in calls:
+            self._start(backward.step, group, layout, *call)
 
     def gather(self, backward: Backward, halved: Halved) -> list[Work]:
         """Starts what is left of a group that was reduce-scattered."""
@@ -99,8 +94,6 @@ class Sender:
     def wait(self, *, except_for: StepRecord | None = None) -> None:
         """Waits for what is in flight. Only the latest step can be left out."""
         self.wait_for_first(sum(each.step is not except_for for each in self._in_flight))
-        if except_for is None and (side := self._side_stream) is not None:
-            torch.cuda.current_stream(side.device).wait_stream(side)
 
     def end_step(self) -> None:
         self._sent_in_this_step.clear()
@@ -111,35 +104,11 @@ class Sender:
             succeeds_by(each.work, deadline) for each in self._in_flight if each.step is step
         )
 
-    def adopt(self, layout: Layout) -> None:
-        self.wait()
-        self._errors.keep_only(layout)
-
     def follow_scale(self, scale: float) -> None:
         if self._settings.error_feedback and scale != self._error_scale:
             self.wait()
             self._errors.scale(scale / self._error_scale)
             self._error_scale = scale
-
-    def drop_errors(self) -> None:
-        """After an overflow they can be as large as the values that caused it."""
-        self.wait()
-        self._errors.clear()
-
-    def drop_errors_if_overflowed(self, averages: Sequence[torch.Tensor]) -> None:
-        if self._settings.error_feedback:
-            self._errors.clear_if(overflows(averages))
-
-    def drop_errors_if_set_on_any_gpu(self, overflow: torch.Tensor) -> None:
-        """It happens once what is in flight has ended. Neither the host nor compute waits."""
-        assert self._side_stream is not None
-        with self._beside_compute():
-            overflow.record_stream(self._side_stream)
-            count = overflow.int()
-            self._context.run("all_reduce", count)
-            for each in self._in_flight:
-                each.work.wait()
-            self._errors.clear_if(count > 0)
 
     def save(self, saved: Checkpoint, deadline: float) -> Checkpoint:
         if not self._settings.error_feedback:
@@ -169,14 +138,8 @@ class Sender:
                 f"{saved.world_size}, so its error feedback starts from zero",
                 stacklevel=4,
             )
-        self._errors = GradientBuffers(saved.residuals if is_own else {})
+        self._errors = Residuals(saved.residuals if is_own else {})
         self._error_scale = saved.residual_scale
-
-    def _beside_compute(self) -> contextlib.AbstractContextManager[object]:
-        if (side := self._side_stream) is None:
-            return contextlib.nullcontext()
-        side.wait_stream(torch.cuda.current_stream(side.device))
-        return torch.cuda.stream(side)
 
     def _pieces(self, layout: Layout, buffers: list[torch.Tensor]) -> list[torch.Tensor]:
         if not self._settings.sends_parameters_apart:
@@ -209,7 +172,6 @@ class Sender:
         errors: Sequence[torch.Tensor] = (),
         *,
         half: str = "both",
-        blocking: bool = False,
     ) -> Work:
         """`layout` has the buckets whose rounding errors the call changes."""
         size = sum(tensor.nbytes for tensor in tensors)
@@ -223,14 +185,11 @@ class Sender:
             compression=self._settings.compression,
             lane=group.lane,
             half=half,
-            async_op=not blocking,
+            async_op=True,
         )
         step.collectives += 1
-        if blocking:
-            step.transfers.append(Transfer(group, size, (start, time.monotonic()), half))
-        else:
-            step.submitting += time.monotonic() - start
-            self._in_flight.append(_InFlight(step, group, half, layout, size, work))
+        step.submitting += time.monotonic() - start
+        self._in_flight.append(_InFlight(step, group, half, layout, size, work))
         return work
 
 

@@ -125,10 +125,14 @@ class Settings:
 
     @property
     def sends_parameters_apart(self) -> bool:
-        """With a scale for each cell, a large neighbour would otherwise set a parameter's."""
+        """With a scale for each cell, a large neighbour would otherwise set a parameter's.
+
+        Rounding errors are kept by parameter too.
+        """
         if self.compression is None:
             return False
-        return self.is_deterministic or CATALOGUE.codecs[self.compression].scale_bytes > 0
+        has_scales = CATALOGUE.codecs[self.compression].scale_bytes > 0
+        return has_scales or self.is_deterministic or self.error_feedback
 
     @property
     def most_lanes(self) -> int:

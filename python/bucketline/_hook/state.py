@@ -222,7 +222,9 @@ class HookState:
             self._early_module, self._early = self._check(find_ddp(arrival.parameters, self)), []
         self._early.append(arrival)
         if arrival.is_last or not is_autograd_running():
-            arrival.before_ddp_waits(functools.partial(self._catch_up, self._early_module))
+            module = self._early_module
+            turn = (0, module.group_name)
+            arrival.before_ddp_waits(functools.partial(self._catch_up, module), turn)
 
     @never_compiled
     def _catch_up(self, module: DdpModule) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import math
 import threading
 
@@ -203,29 +202,3 @@ def _overlap():
 
 def test_a_step_does_not_wait_for_its_own_gradients_but_flush_does():
     run_ranks(2, _overlap)
-
-
-def _tensor_bytes():
-    storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
-
-
-def _copies():
-    copies = []
-    for options in ({}, {"staleness": 1}, {"staleness": 1, "compression": "int8"}):
-        model = Mlp(300)
-        before = _tensor_bytes()
-        ddp = hooked(model, warmup_steps=2, **options)
-        train(ddp, 7)
-        ddp.zero_grad()
-        bucketline.state_of(ddp).flush()
-        size = sum(each.nbytes for each in model.parameters())
-        copies.append(round((_tensor_bytes() - before) / size, 1))
-        del ddp
-    return copies
-
-
-def test_memory_is_two_copies_for_staleness_and_one_for_error_feedback():
-    exact, stale, with_feedback = run_ranks(2, _copies)[0]
-    # DDP's own buckets are seen too.
-    assert (exact, stale, with_feedback) == (1, 3, 4)

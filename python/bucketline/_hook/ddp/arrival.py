@@ -4,10 +4,16 @@ DDP waits for the futures once it has handed over every bucket. From autograd it
 callback at the end of the pass, and otherwise at once: for a rank that has joined, and in
 static_graph's first pass. A hook that blocks any earlier can deadlock with a collective that the
 rest of the pass makes.
+
+Several modules can end in one pass, in an order that differs by rank. So each hook has started all
+its calls when its last bucket returns, and the hooks then take turns in an order that all ranks
+share.
 """
 
 import collections
 import functools
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +22,10 @@ from torch._C._distributed_c10d import GradBucket
 from torch.autograd import Variable
 
 _FUTURES_AT_ONCE = 32
+
+# A hook's place in that order: a number that grows as hooks connect. Those that have yet to connect
+# have 0, and go by their process group's name.
+Turn = tuple[int, str]
 
 
 class HeldFuture(torch.futures.Future[torch.Tensor]):
@@ -63,6 +73,28 @@ def _new_future(device: torch.device) -> HeldFuture:
         return HeldFuture(device)
 
 
+class _Finishers:
+    """What the hooks have left for the end of one backward pass."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Turn, Callable[[], None]]] = []
+
+    def run(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for _, finish in sorted(waiting, key=operator.itemgetter(0)):
+            finish()
+
+
+# By graph task. Only its queued callback keeps an entry alive, so a pass that dies leaves none.
+_FINISHERS: weakref.WeakValueDictionary[int, _Finishers] = weakref.WeakValueDictionary()
+
+
+def finish_other_modules() -> None:
+    """For a hook that has to block at once. Other ranks may be waiting for those modules first."""
+    if (finishers := _FINISHERS.get(torch._C._current_graph_task_id())) is not None:
+        finishers.run()
+
+
 class Arrival:
     __slots__ = ("buffer", "future", "index", "is_last", "key", "parameters")
 
@@ -75,14 +107,17 @@ class Arrival:
         self.index, self.is_last = bucket.index(), bucket.is_last()
         self.future = _new_future(buffer.device)
 
-    def before_ddp_waits(self, finish: Callable[[], None]) -> None:
+    def before_ddp_waits(self, finish: Callable[[], None], turn: Turn) -> None:
         """For the last bucket: calls `finish` once, as late as it can be."""
         if not is_autograd_running():
+            finish_other_modules()
             finish()
             return
         self.future.finish = functools.cache(finish)
+        finishers = _FINISHERS.setdefault(torch._C._current_graph_task_id(), _Finishers())
+        finishers.waiting.append((turn, self.future.finish))
         # DDP queues its own callback after the hook has returned.
-        at_end_of_backward(self.future.finish)
+        at_end_of_backward(finishers.run)
 
 
 def is_autograd_running() -> bool:

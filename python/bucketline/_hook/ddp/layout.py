@@ -28,13 +28,7 @@ class Contents:
         """Each parameter's name, and its piece of `buffer` in its shape."""
         pieces = zip(self.names, self.parameters, self.slices(buffer), strict=True)
         for name, parameter, piece in pieces:
-            flat = torch.view_as_complex(piece.view(-1, 2)) if parameter.is_complex() else piece
-            # DDP keeps the memory format of a parameter without gaps, and is contiguous otherwise.
-            strides = torch.empty_like(parameter, device="meta").stride()
-            if strides == parameter.stride():
-                yield name, flat.as_strided(parameter.shape, strides)
-            else:
-                yield name, flat.view(parameter.shape)
+            yield name, shaped_like(parameter, piece)
 
     def describe(self) -> _planning.Bucket:
         parameters = tuple(
@@ -43,6 +37,16 @@ class Contents:
         )
         dtype = str(self.parameters[0].dtype).removeprefix("torch.")
         return _planning.Bucket(parameters, dtype)
+
+
+def shaped_like(parameter: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
+    """A view of the parameter's flat piece of a bucket."""
+    flat = torch.view_as_complex(piece.view(-1, 2)) if parameter.is_complex() else piece
+    # DDP keeps the memory format of a parameter without gaps, and is contiguous otherwise.
+    strides = torch.empty_like(parameter, device="meta").stride()
+    if strides == parameter.stride():
+        return flat.as_strided(parameter.shape, strides)
+    return flat.view(parameter.shape)
 
 
 # The dense buckets of one backward pass, in the order the hook gets them.

@@ -55,6 +55,14 @@ class DdpModule:
         return ddp
 
     @property
+    def group_name(self) -> str:
+        """The same on all ranks. A group that was made by hand has none."""
+        try:
+            return str(self.process_group.group_name)
+        except RuntimeError:
+            return ""
+
+    @property
     def is_on_gpu(self) -> bool:
         return self.device.type == "cuda"
 

@@ -25,6 +25,9 @@ class Delivery:
         """Whether it has raised a failure of the communicator in the user's own code."""
         return False
 
+    def end_sending(self, backward: Backward) -> None:
+        """Starts the other calls that `deliver` will wait for. It must not wait for other ranks."""
+
     def deliver(self, backward: Backward) -> None:
         """Completes the held futures, whose buckets have all been sent. It may block.
 

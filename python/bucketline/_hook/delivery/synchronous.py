@@ -12,6 +12,3 @@ class Synchronous(Delivery):
     def deliver(self, backward: Backward) -> None:
         self._sender.wait()
         backward.complete(backward.buffers.__getitem__, 1 / backward.active_share())
-
-    def end_step(self, backward: Backward) -> None:
-        self._sender.drop_errors_if_overflowed(backward.buffers)

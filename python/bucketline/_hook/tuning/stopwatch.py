@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bucketline._hook.control import Control
-from bucketline._hook.overflow import overflows
 from bucketline._planning import Curve, Interference, encoded_bytes
 
 _SAMPLE = 0.01  # seconds to spend on a size that takes less
@@ -161,8 +160,6 @@ class Stopwatch:
             ]
             for work in works[:-1]:
                 work.wait()
-            if feeds_back:
-                overflows([parts])  # as the hook does, before it keeps the errors
 
         return call
 

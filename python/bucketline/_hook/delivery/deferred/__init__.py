@@ -142,10 +142,6 @@ class Deferred(Synchronous):
 
     def end_step(self, backward: Backward) -> None:
         self._passes += 1
-        if self._settings.error_feedback:
-            late = backward.halved_buckets
-            known = [each for index, each in enumerate(backward.buffers) if index not in late]
-            self._sender.drop_errors_if_overflowed(known + [each.squares for each in self._late])
 
     def flush(self) -> None:
         self._backlog.deliver_all("flush()")

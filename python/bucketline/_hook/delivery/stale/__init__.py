@@ -8,21 +8,19 @@ import weakref
 
 import torch
 
-from bucketline._comm.context import succeeds_by
 from bucketline._errors import MismatchError
 from bucketline._hook.backward import Backward
-from bucketline._hook.buffers import GradientBuffers
+from bucketline._hook.buffers import BucketCopies
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.control import Control, Poll
-from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery import Delivery
 from bucketline._hook.delivery.stale.accumulation import AccumulationGuard
 from bucketline._hook.delivery.stale.idle_step import IdleStep
 from bucketline._hook.delivery.stale.misuse import LoopGuard
+from bucketline._hook.delivery.stale.overflow import overflows
 from bucketline._hook.delivery.stale.unused import UnusedParameters
 from bucketline._hook.delivery.synchronous import Synchronous
-from bucketline._hook.overflow import overflows
 from bucketline._hook.record.recorder import StepRecord
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
@@ -43,13 +41,14 @@ class Stale(Delivery):
 
     def _start(self, saved: Checkpoint) -> None:
         module = self._module
-        self._outgoing = GradientBuffers()
-        self._pending = GradientBuffers(saved.pending)  # empty until the pipeline has filled
+        self._outgoing = BucketCopies()
+        self._pending = BucketCopies(saved.pending)  # empty until the pipeline has filled
         self._pending_scale = saved.pending_scale  # how many times the true gradients those are
         self._unused = UnusedParameters(module.parameters, saved.absent)
         self._pending_step: StepRecord | None = None  # that sent them
-        self._overflows: list[Poll] = []
+        self._overflow: Poll | None = None  # with a GradScaler
         self._is_skipping = False  # this step, which GradScaler will skip too
+        self._progress: Poll | None = None
         self._has_compared_progress = False
         self._idle_step = IdleStep(module.parameters.values())
         self._guard = AccumulationGuard(module.dense, some_go_unused=module.finds_unused)
@@ -64,43 +63,45 @@ class Stale(Delivery):
 
     def begin_step(self, *, is_profiling: bool) -> None:
         self._loop.note_pass()
-        self._has_overflowed()
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """A copy, since the next backward pass overwrites DDP's buffer."""
         buffer = backward.buffers[-1]
         if not backward.step.staleness:
             return buffer
-        return self._outgoing.buffer(backward.layout[-1], buffer).copy_(buffer)
+        return self._outgoing.store(backward.layout[-1], buffer)
 
-    def adopt(self, layout: Layout) -> None:
-        self._outgoing.keep_only(layout)
-        self._pending.keep_only(layout)
+    def end_sending(self, backward: Backward) -> None:
+        if not self._has_compared_progress:
+            self._progress = self._poll_progress(backward.step)
+        if backward.step.staleness and self._settings.scales_loss:
+            buffers = [backward.buffers[index] for index in backward.futures]
+            own = overflows(buffers, self._settings.compression)
+            self._overflow = self._control.poll([bool(own)], "max")
 
     def deliver(self, backward: Backward) -> None:
-        if not self._has_compared_progress:
-            self._compare_progress(backward.step)
+        if self._progress is not None:
+            self._compare_progress(self._progress)
         if not backward.step.staleness:
             self._warm_up.deliver(backward)
             return
         layout, buffers = backward.layout, backward.buffers
-        self._look_for_overflow([buffers[index] for index in backward.futures])
         self._sender.wait(except_for=backward.step)
         # GradScaler has to see an overflow at the scale that caused it. It then skips the update,
         # so this step's gradients are dropped and the pending ones wait for the next.
-        self._is_skipping |= self._settings.scales_loss and self._has_overflowed()
+        self._is_skipping |= self._overflow is not None and bool(self._overflow.result()[0])
         if self._is_skipping:
+            self._sender.wait()  # the next pass overwrites the same copies
             backward.complete(lambda index: buffers[index].fill_(math.inf))
         elif self._pending.by_name:
             self._pending.scale(backward.scale / self._pending_scale)
             self._pending_scale = backward.scale
-            backward.complete(lambda index: self._pending.buffer(layout[index], buffers[index]))
+            backward.complete(lambda index: self._pending.read(layout[index], buffers[index]))
         else:
             backward.complete(lambda index: buffers[index].zero_())
 
     def end_step(self, backward: Backward) -> None:
         if not backward.step.staleness:
-            self._warm_up.end_step(backward)
             return
         if self._is_skipping:
             self._is_skipping = False
@@ -116,12 +117,7 @@ class Stale(Delivery):
         self._pending, self._outgoing = self._outgoing, self._pending
         self._pending_scale = backward.scale * backward.active_share()
 
-    def flush(self) -> None:
-        self._has_overflowed()
-
     def save(self, saved: Checkpoint, deadline: float) -> Checkpoint:
-        if any(succeeds_by(poll.work, deadline) and poll.result()[0] for poll in self._overflows):
-            saved = dataclasses.replace(saved, residuals={})
         if not self._sender.has_sent(self._pending_step, deadline):
             warnings.warn(
                 "the saved state lacks the last step's gradient, which has not arrived; a run "
@@ -143,30 +139,16 @@ class Stale(Delivery):
     def close(self) -> None:
         self._remove_hooks()
 
-    def _look_for_overflow(self, buffers: list[torch.Tensor]) -> None:
-        if not self._settings.scales_loss and not self._settings.error_feedback:
-            return
-        own = overflows(buffers, self._settings.compression)
-        if own.is_cpu or self._settings.scales_loss:
-            self._overflows.append(self._control.poll([bool(own)], "max"))
-        else:
-            self._sender.drop_errors_if_set_on_any_gpu(own)
-
-    def _has_overflowed(self) -> bool:
-        """Whether the last look found one on any rank. If so, the rounding errors are dropped."""
-        polls, self._overflows = self._overflows, []
-        if not any(poll.result()[0] for poll in polls):
-            return False
-        self._sender.drop_errors()
-        return True
-
-    def _compare_progress(self, step: StepRecord) -> None:
+    def _poll_progress(self, step: StepRecord) -> Poll:
         """Ranks that resumed differently would apply different gradients, and never notice."""
         context = self._control.context
         own = [0.0] * context.world_size + [not self._pending.by_name]
         own[context.rank] = 2 * step.number + step.staleness
         # On the gradients' lane, so that a rank which loaded nothing is caught too.
-        *progress, without_gradient = Control(context, lane=0).combine(own, "sum")
+        return Control(context, lane=0).poll(own, "sum")
+
+    def _compare_progress(self, poll: Poll) -> None:
+        *progress, without_gradient = poll.result()
         usual = collections.Counter(progress).most_common(1)[0][0]
         if odd := [rank for rank, value in enumerate(progress) if value != usual]:
             raise MismatchError(
@@ -180,8 +162,8 @@ class Stale(Delivery):
                 "some rank's saved state lacks the pending gradient, so all skip one update",
                 stacklevel=2,
             )
-            self._pending = GradientBuffers()
-        self._has_compared_progress = True
+            self._pending = BucketCopies()
+        self._progress, self._has_compared_progress = None, True
 
 
 def _remove_hooks(*owners: IdleStep | AccumulationGuard | LoopGuard) -> None:
