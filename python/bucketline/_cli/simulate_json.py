@@ -19,6 +19,7 @@ def as_json(comparison: Comparison, setup: Setup) -> dict[str, Any]:
         "verdict": _verdict(comparison),
         "step_ms_with": {options: _ms(step) for options, step in comparison.what_ifs.items()},
         "compute_times": setup.compute_times,
+        "packed_bytes": comparison.workload.packed,
         "notes": setup.notes(comparison.network.ranks),
         "step_ms": by_plan(lambda each: _ms(each.step)),
         "exposed_ms": by_plan(lambda each: _ms(each.exposed)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bucketline import _text
 from bucketline._cli.simulate_setup import Setup
-from bucketline._planning import Prediction, Workload
+from bucketline._planning import Network, Prediction, Workload
 from bucketline._planning.planners.advice import DEFAULTS, Options
 from bucketline._planning.planners.comparison import Comparison
 from bucketline._planning.planners.verdict import verdict
@@ -51,10 +51,17 @@ def _conditions(comparisons: Sequence[Comparison], setup: Setup) -> list[str]:
         f"{workload.model}: {_text.size(workload.bytes)} of gradients in {len(workload.buckets):,} "
         f"{'layers' if workload.forward_by_bucket else 'buckets'}; forward "
         f"{_time(workload.forward)} ms, backward {_time(workload.backward)} ms" + _rest(workload),
+        *_packing(workload, comparisons[-1].network),
         f"Compute times are {setup.compute_times}",
         f"Simulated on {setup.conditions}",
         *dict.fromkeys(notes),
     ]
+
+
+def _packing(workload: Workload, network: Network) -> list[str]:
+    if workload.packed is None or not network.packs:
+        return []
+    return [f"Lossless coding leaves {_text.size(workload.packed)} of one rank's gradients"]
 
 
 def _rest(workload: Workload) -> str:

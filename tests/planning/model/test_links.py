@@ -72,7 +72,7 @@ def test_ranks_of_a_host_share_its_link():
     assert curves["ring"](size) == approx(1.75 * wire)
     assert curves["halving-doubling"](size) == approx(2 * (1 + 4 + 16) / 8 * wire)
     assert curves["direct"](size) == approx(4 * wire)
-    assert link_network(4, LINK, 4, fast) == link_network(4, fast)
+    assert link_network(4, LINK, 4, fast).curves == link_network(4, fast).curves
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, 100])

@@ -32,6 +32,7 @@ class _Parameter(Struct):
     name: str
     bytes: Whole
     early_s: Real | None = None
+    packed_bytes: Whole | None = None
 
 
 class _Bucket(Struct):
@@ -63,6 +64,7 @@ class _Network(Struct):
     spare_core: bool = True
     hosts: Whole | None = None
     copy_s_per_byte: Real = Real(0)
+    lossless: bool = False
 
 
 class _Group(Struct):
@@ -137,6 +139,7 @@ def format_profile(profile: Profile) -> str:
             **({} if network.spare_core else {"spare_core": False}),
             **({} if network.hosts is None else {"hosts": network.hosts}),
             **({"copy_s_per_byte": network.copy_per_byte} if network.copy_per_byte else {}),
+            **({"lossless": True} if network.packs else {}),
         },
         "plan": {**dataclasses.asdict(plan), "groups": list(map(_format_group, plan.groups))},
     }
@@ -145,7 +148,8 @@ def format_profile(profile: Profile) -> str:
 
 def _format_parameter(parameter: Parameter) -> dict[str, object]:
     early = {} if parameter.early is None else {"early_s": parameter.early}
-    return {"name": parameter.name, "bytes": parameter.bytes, **early}
+    packed = {} if parameter.packed is None else {"packed_bytes": parameter.packed}
+    return {"name": parameter.name, "bytes": parameter.bytes, **packed, **early}
 
 
 def parse_profile(text: str, source: str) -> Profile:
@@ -195,11 +199,14 @@ def _profile(document: object) -> Profile:
         return Profile(workload, network, plan, saved.device, measured)
 
 
+def _parameter(saved: _Parameter) -> Parameter:
+    early = None if saved.early_s is None else float(saved.early_s)
+    packed = None if saved.packed_bytes is None else int(saved.packed_bytes)
+    return Parameter(saved.name, int(saved.bytes), early, packed)
+
+
 def _bucket(saved: _Bucket, place: str) -> Bucket:
-    parameters = tuple(
-        Parameter(each.name, int(each.bytes), None if each.early_s is None else float(each.early_s))
-        for each in saved.parameters
-    )
+    parameters = tuple(map(_parameter, saved.parameters))
     with blaming(place):
         needed = None if saved.needed_s is None else float(saved.needed_s)
         return Bucket(parameters, saved.dtype, float(saved.ready_s), needed)
@@ -219,7 +226,9 @@ def _network(saved: _Network, device: str) -> Network:
         ranks, submit = int(saved.ranks), float(saved.submit_s)
         hosts = None if saved.hosts is None else int(saved.hosts)
         spare_core, copy = saved.spare_core, float(saved.copy_s_per_byte)
-        return Network(ranks, curves, codecs, slowdown, submit, spare_core, hosts, device, copy)
+        return Network(
+            ranks, curves, codecs, slowdown, submit, spare_core, hosts, device, copy, saved.lossless
+        )
 
 
 def _curves(entries: dict[str, Any], key: str) -> dict[str, Curve]:

@@ -27,6 +27,7 @@ from bucketline._planning.model.workload import NUMBER_BYTES, Bucket, Parameter,
 
 COLUMNS = ("name", "forward_ms", "backward_ms", "bytes")
 _DTYPE_COLUMN = "gradient_dtype"
+_PACKED_COLUMN = "packed_bytes"
 _DEVICE_COMMENT = re.compile(
     r'^[ ",;|\t]*# *device: *(\w[^,;|"\t\r\n]*)', re.IGNORECASE | re.MULTILINE
 )
@@ -40,6 +41,7 @@ class Layer(NamedTuple):
     backward: float
     bytes: int
     dtype: str = "float32"
+    packed: int | None = None  # its bytes after lossless coding
 
 
 def save_layers(layers: Sequence[Layer], device: str, path: StrPath) -> None:
@@ -47,9 +49,9 @@ def save_layers(layers: Sequence[Layer], device: str, path: StrPath) -> None:
     text = io.StringIO()
     text.write(f"# device: {' '.join(re.sub('[,;|]', ' ', device).split())}\n")
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow((*COLUMNS, _DTYPE_COLUMN))
-    for name, forward, backward, size, dtype in layers:
-        writer.writerow((name, f"{forward * 1e3:.4f}", f"{backward * 1e3:.4f}", size, dtype))
+    writer.writerow((*COLUMNS, _DTYPE_COLUMN, _PACKED_COLUMN))
+    for name, forward, backward, *others in layers:
+        writer.writerow((name, f"{forward * 1e3:.4f}", f"{backward * 1e3:.4f}", *others))
     write_atomically(path, text.getvalue().encode())
 
 
@@ -66,7 +68,7 @@ def load_layers(path: StrPath) -> list[Layer]:
 
 def parse_layers(text: str, source: str) -> list[Layer]:
     with blaming(source):
-        table = find_table(text, COLUMNS, [_DTYPE_COLUMN])
+        table = find_table(text, COLUMNS, [_DTYPE_COLUMN, _PACKED_COLUMN])
         rows = list(itertools.islice(table.rows, MAX_LAYERS + 1))
         if len(rows) > MAX_LAYERS:
             raise ValueError(f"there are more than the limit of {MAX_LAYERS:,} layers")
@@ -93,7 +95,8 @@ def workload_of(layers: Sequence[Layer], model: str) -> Workload:
     for layer, start in zip(reversed(layers), reversed(starts), strict=True):
         ready, forward = ready + layer.backward, forward + layer.forward
         if layer.bytes:
-            buckets.append(Bucket((Parameter(layer.name, layer.bytes),), layer.dtype, ready, start))
+            parameter = Parameter(layer.name, layer.bytes, packed=layer.packed)
+            buckets.append(Bucket((parameter,), layer.dtype, ready, start))
             forwards.append(forward)
             forward = 0.0
     after_last_bucket = ready - buckets[-1].ready
@@ -122,13 +125,19 @@ def _decimal_mark(rows: list[Row], delimiter: str) -> str:
 
 
 def _layer(row: Row, decimal_mark: str) -> Layer:
-    name, *texts, written_dtype = row.cells
-    numbers = []
-    for column, text in zip(COLUMNS[1:], texts, strict=True):
+    def number(column: str, text: str) -> float:
         try:
-            numbers.append(_number(text, decimal_mark, whole=column == "bytes"))
+            return _number(text, decimal_mark, whole=column.endswith("bytes"))
         except ValueError as error:
             raise ValueError(f"row {row.number}: {column} {error}") from None
+
+    name, *texts, written_dtype, written_packed = row.cells
+    forward, backward, size = map(number, COLUMNS[1:], texts)
+    packed = int(number(_PACKED_COLUMN, written_packed)) if written_packed else None
+    if packed is not None and packed > size:
+        raise ValueError(
+            f"row {row.number}: {_PACKED_COLUMN} is {packed:,}, more than its {size:,.0f} bytes"
+        )
     if not name:
         raise ValueError(f"row {row.number}: name is missing")
     dtype = written_dtype.casefold().removeprefix("torch.") or "float32"
@@ -137,7 +146,7 @@ def _layer(row: Row, decimal_mark: str) -> Layer:
             f"row {row.number}: {_DTYPE_COLUMN} must be one of {', '.join(NUMBER_BYTES)}; "
             f"got {written_dtype[:30]!r}"
         )
-    return Layer(" ".join(name.split()), numbers[0] / 1e3, numbers[1] / 1e3, int(numbers[2]), dtype)
+    return Layer(" ".join(name.split()), forward / 1e3, backward / 1e3, int(size), dtype, packed)
 
 
 def _number(text: str, decimal_mark: str, *, whole: bool) -> float:

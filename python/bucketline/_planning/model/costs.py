@@ -12,6 +12,7 @@ from bucketline._catalogue import CATALOGUE
 from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
 from bucketline._planning.model.encoding import shrinkage, with_encoding
 from bucketline._planning.model.network import Curve, Network, sustained_per_byte
+from bucketline._planning.model.packing import Packing
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import NUMBER_BYTES, Bucket
 
@@ -87,7 +88,7 @@ class CostedGroup(NamedTuple):
 
 
 class Costs:
-    """The costs of groups of `buckets`, which matter only where no core is spare."""
+    """The costs of groups of `buckets`, by the sum of their `weight`."""
 
     def __init__(
         self,
@@ -95,6 +96,7 @@ class Costs:
         algorithms: Sequence[str] | None = None,
         compression: str | None = None,
         buckets: Sequence[Bucket] = (),
+        in_halves: bool = False,
     ) -> None:
         self.network = network
         self.compression = compression
@@ -110,13 +112,25 @@ class Costs:
         # A small probe that fits in a rate limiter's burst looks faster than the link is.
         everything = _usable_curves(network, None, compression).values()
         self.sustained = sustained_per_byte(everything)
+        self._packing = Packing(network, self.sustained, compression, in_halves)
+        if network.packs and (least := sum(map(self.weight, buckets))):
+            for name, curve in self._curves.items():
+                own = sum(self.weight(bucket, name) for bucket in buckets)
+                self._curves[name] = curve.with_dearer_bytes(max(1.0, own / least))
         self._known: dict[tuple[int, str, str], Cost] = {}
         # Small sizes measure well because the probe's data stays in the caches. Between turns of
         # compute a step's gradients do not, so no group is cheaper by the byte than all together.
         self._least_per_byte: dict[str, float] = {}
         for dtype in () if network.spare_core else {bucket.dtype for bucket in buckets}:
-            size = sum(bucket.bytes for bucket in buckets if bucket.dtype == dtype)
+            size = sum(self.weight(bucket) for bucket in buckets if bucket.dtype == dtype)
             self._least_per_byte[dtype] = self.of(size, dtype).total / max(size, 1)
+
+    def weight(self, bucket: Bucket, algorithm: str = "auto") -> int:
+        """The bytes that would take as long unpacked as the bucket does with lossless coding."""
+        if not self.network.packs:
+            return bucket.bytes
+        share = self._packing.share
+        return round(sum(p.bytes * share(p, bucket.dtype, algorithm) for p in bucket.parameters))
 
     def of(self, size: int, dtype: str, algorithm: str | None = None) -> Cost:
         """The cost by `algorithm`, or by the fastest where that has no curve."""

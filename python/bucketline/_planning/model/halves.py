@@ -29,7 +29,7 @@ class HalfCosts:
     ) -> None:
         self._workload, self._network = workload, network
         usable = halving_algorithms(network, algorithms) or None
-        self.whole = Costs(network, usable, compression, workload.buckets)
+        self.whole = Costs(network, usable, compression, workload.buckets, in_halves=True)
 
     def half(self, size: int, dtype: str, algorithm: str | None = None) -> Cost:
         """Half the hops and half the bytes of an all-reduce, but no less than one exchange."""
@@ -43,10 +43,11 @@ class HalfCosts:
         workload, dtype = self._workload, group.dtype
         buckets = [workload.buckets[index] for index in group.buckets]
         size = sum(bucket.bytes for bucket in buckets)
-        scatter = self.half(size, dtype, algorithm)
-        late_size = round(size * share)
-        late = self.half(late_size, dtype, scatter.algorithm)
-        early = self.half(size - late_size, dtype, scatter.algorithm) if share < 1 else None
+        weight = sum(map(self.whole.weight, buckets))
+        scatter = self.half(weight, dtype, algorithm)
+        late_weight = round(weight * share)
+        late = self.half(late_weight, dtype, scatter.algorithm)
+        early = self.half(weight - late_weight, dtype, scatter.algorithm) if share < 1 else None
         halves = Halves(
             share=share,
             turn=turn,
@@ -70,7 +71,8 @@ def costed_groups(plan: Plan, workload: Workload, network: Network) -> list[Cost
     halves = HalfCosts(workload, network, None, plan.compression) if plan.defers else None
     for group in plan.groups:
         last = buckets[group.buckets[-1]]
-        cost = costs.of(group.bytes(buckets), last.dtype, group.algorithm)
+        weight = sum(costs.weight(buckets[index]) for index in group.buckets)
+        cost = costs.of(weight, last.dtype, group.algorithm)
         costed = CostedGroup(group.buckets, last.dtype, last.ready, cost, group.lane)
         if halves and group.deferred:
             costed = halves.deferring(costed, group.deferred, group.turn, group.algorithm)

@@ -68,12 +68,13 @@ def link_network(
     """Each host has one `link`, and its own ranks reach each other over `local`."""
     if ranks == 1:
         return Network(1)
-    if ranks <= ranks_per_host:
+    packs = ranks > ranks_per_host
+    if not packs:
         link, ranks_per_host = local, 1
     fabric = _Fabric(ranks, link, ranks_per_host, local if ranks_per_host > 1 else link)
     curves = {name: fabric.curve(CATALOGUE.algorithms[name].forms) for name in FLAT_ALGORITHMS}
     if ranks_per_host == 1:
-        return Network(ranks, curves, device=device)
+        return Network(ranks, curves, device=device, packs=packs)
     curves[HIERARCHICAL] = fabric.hierarchical_curve()
     # Within a host, gradients travel as they are. They are taken to be float32.
     codec_curves = {
@@ -82,7 +83,7 @@ def link_network(
         )
         for name in CATALOGUE.codecs
     }
-    return Network(ranks, curves, codec_curves, hosts=fabric.hosts, device=device)
+    return Network(ranks, curves, codec_curves, hosts=fabric.hosts, device=device, packs=True)
 
 
 def link_behind(network: Network) -> Link:

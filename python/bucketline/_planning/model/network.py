@@ -52,6 +52,13 @@ class Curve:
         overall = (self.seconds[-1] - self.seconds[0]) / (self.sizes[-1] - self.sizes[0])
         return slope if slope >= overall / 2 else overall
 
+    def with_dearer_bytes(self, factor: float) -> "Curve":
+        """The start-up stays as it is."""
+        if factor == 1:
+            return self
+        first = self.seconds[0]
+        return Curve(self.sizes, tuple(first + (each - first) * factor for each in self.seconds))
+
     def __call__(self, size: int) -> float:
         sizes, seconds = self.sizes, self.seconds
         above = bisect.bisect_left(sizes, size)
@@ -129,7 +136,8 @@ class Network:
     on `device`. `submit` is the time that the training thread spends on starting one all-reduce.
     `spare_core` is false where sending is work for cores that training already fills. `hosts` is
     given only where there are several, and some have several ranks. `copy_per_byte` is what the
-    training thread pays with staleness, which copies the gradients.
+    training thread pays with staleness, which copies the gradients. `packs` is true where
+    gradients cross between hosts through the lossless codec. The curves are of unpacked bytes.
     """
 
     ranks: int
@@ -141,6 +149,7 @@ class Network:
     hosts: int | None = None
     device: str = "cpu"
     copy_per_byte: float = 0.0
+    packs: bool = False
 
     def __post_init__(self) -> None:
         check_at_least("ranks", self.ranks, 1)

@@ -24,9 +24,13 @@ class Parameter:
     bytes: int
     # How long before its bucket its gradient is ready, if that was measured.
     early: float | None = field(default=None, compare=False)
+    # What the lossless codec makes of one rank's gradient, if that was measured.
+    packed: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_at_least("bytes", self.bytes)
+        if self.packed is not None:
+            check_at_least("the packed bytes", self.packed)
         if self.early is not None:
             check_at_least("the time before its bucket", self.early)
 
@@ -120,6 +124,14 @@ class Workload:
     @cached_property
     def bytes(self) -> int:
         return sum(bucket.bytes for bucket in self.buckets)
+
+    @property
+    def packed(self) -> int | None:
+        """One rank's gradients after lossless coding, or None if none were measured."""
+        parameters = [each for bucket in self.buckets for each in bucket.parameters]
+        if all(each.packed is None for each in parameters):
+            return None
+        return sum(each.bytes if each.packed is None else each.packed for each in parameters)
 
     @property
     def knows_first_uses(self) -> bool:

@@ -1,5 +1,6 @@
 """Makes the plan of a given name."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from bucketline._options import COMPRESSIONS, HIERARCHICAL, MAX_LANES, check_choice, check_integer
@@ -70,6 +71,11 @@ def make_plan(
     if slack and planner is auto and not any(each.halves for each in chosen):
         chosen = with_slack(problem, chosen)
     return plan_of(name, chosen, compression, staleness)
+
+
+def stock_network(network: Network) -> Network:
+    """Stock DDP sends every byte."""
+    return dataclasses.replace(network, packs=False)
 
 
 def stock_algorithms(network: Network) -> list[str] | None:

@@ -8,7 +8,7 @@ from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.timeline import Event
 from bucketline._planning.model.workload import Workload
-from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
+from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan, stock_network
 from bucketline._planning.planners.advice import DEFAULTS, Advisor, Options, Removal
 from bucketline._planning.planners.rivals import Rivals, rivals
 from bucketline._planning.simulator.prediction import Prediction, predict
@@ -57,9 +57,8 @@ class Comparison:
 
     def events(self, plan_name: str) -> list[Event]:
         plan = self.plans[plan_name]
-        return list(
-            Simulation(self.workload, self.network, plan, self.hosts, by_layer=True).events()
-        )
+        network = stock_network(self.network) if plan_name == STOCK_DDP else self.network
+        return list(Simulation(self.workload, network, plan, self.hosts, by_layer=True).events())
 
     @property
     def _advisor(self) -> Advisor:
@@ -81,6 +80,8 @@ def compare(
         name: make_plan(slowest, network, name, lanes=lanes, **options._asdict())
         for name in PLAN_NAMES
     }
-    plans[STOCK_DDP] = make_plan(slowest, network, STOCK_DDP)
     predictions = {name: predict(workload, network, plan, hosts) for name, plan in plans.items()}
+    stock = stock_network(network)
+    plans[STOCK_DDP] = make_plan(slowest, stock, STOCK_DDP)
+    predictions[STOCK_DDP] = predict(workload, stock, plans[STOCK_DDP], hosts)
     return Comparison(workload, network, hosts, plans, predictions)

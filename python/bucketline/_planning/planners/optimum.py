@@ -96,7 +96,7 @@ def group_costs_between(
     problem: Problem, costs: Costs, stops: Sequence[int]
 ) -> Callable[[int], Floats]:
     """Maps a place in `stops` to the cost of sending all since each earlier place."""
-    sizes = np.array(problem.sizes, np.float64)
+    sizes = np.array(list(map(costs.weight, problem.workload.buckets)), np.float64)
     sums = {}
     for dtype, indices in problem.indices_by_dtype.items():
         members_before = np.searchsorted(indices, stops)

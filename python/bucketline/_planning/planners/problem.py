@@ -17,6 +17,7 @@ class Problem:
         self.count = len(workload.buckets)
         self.ready = [bucket.ready for bucket in workload.buckets]
         self.sizes = [bucket.bytes for bucket in workload.buckets]
+        self.weights = list(map(costs.weight, workload.buckets))
         self.dtypes = [bucket.dtype for bucket in workload.buckets]
         self.indices_by_dtype = self._by_dtype(range(self.count))
         self._step_times: dict[Hashable, float] = {}
@@ -24,7 +25,7 @@ class Problem:
     def group(self, buckets: Iterable[int], lane: int = 0) -> CostedGroup:
         indices = tuple(buckets)
         last = indices[-1]
-        cost = self.costs.of(sum(map(self.sizes.__getitem__, indices)), self.dtypes[last])
+        cost = self.costs.of(sum(map(self.weights.__getitem__, indices)), self.dtypes[last])
         return CostedGroup(indices, self.dtypes[last], self.ready[last], cost, lane)
 
     def groups_between(self, start: int, stop: int, lane: int = 0) -> list[CostedGroup]:

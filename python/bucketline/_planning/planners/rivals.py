@@ -8,7 +8,13 @@ from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import NUMBER_BYTES, Bucket, Parameter, Workload
-from bucketline._planning.planners import STOCK_DDP, make_plan, plan_of, stock_algorithms
+from bucketline._planning.planners import (
+    STOCK_DDP,
+    make_plan,
+    plan_of,
+    stock_algorithms,
+    stock_network,
+)
 from bucketline._planning.planners.problem import Problem
 from bucketline._planning.planners.rules import fixed_size
 from bucketline._planning.simulator.simulation import Simulation
@@ -36,6 +42,7 @@ class Rivals(NamedTuple):
 
 def rivals(workload: Workload, network: Network, hosts: Hosts) -> Rivals:
     """They have our costs by the flat algorithms, and their casts are free, which flatters them."""
+    network = stock_network(network)
 
     def step(plan: Plan, sent: Workload = workload) -> float:
         return Simulation(sent, network, plan, hosts).step

@@ -19,9 +19,10 @@ class Bounds(NamedTuple):
 def bounds(workload: Workload, network: Network, compression: str | None = None) -> Bounds:
     # Over a large size, so that each bucket is not charged for a part-filled int8 cell.
     sample = 1 << 30
-    per_byte = Costs(network, None, compression).sustained * network.contention.link_share
+    costs = Costs(network, None, compression)
+    per_byte = costs.sustained * network.contention.link_share
     seconds = [
-        bucket.bytes * encoded_bytes(sample, bucket.dtype, compression) / sample * per_byte
+        costs.weight(bucket) * encoded_bytes(sample, bucket.dtype, compression) / sample * per_byte
         for bucket in workload.buckets
     ]
     wire = sum(seconds)
