@@ -73,7 +73,7 @@ sanitized: $(SET_UP) $(DOCTEST)
 	$(CONFIGURE) -B build/thread -DBUCKETLINE_SANITIZE=thread $(NATIVE_ONLY)
 	$(BIN)/cmake --build build/thread -j $(JOBS) --target stress_test
 	$(CONFIGURE) -B build/address -DBUCKETLINE_SANITIZE=address,undefined $(NATIVE_ONLY)
-	$(BIN)/cmake --build build/address -j $(JOBS) --target stress_test parsers_test
+	$(BIN)/cmake --build build/address -j $(JOBS) --target stress_test parsers_test lossless_test
 
 lint: $(DOCTEST) $(SET_UP)
 	$(BIN)/ruff check
@@ -110,8 +110,9 @@ check-lowest-versions: $(SET_UP)
 check-arm: $(SET_UP) $(DOCTEST)
 	$(CONFIGURE) -B build/arm $(NATIVE_ONLY) -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	$(BIN)/cmake --build build/arm -j $(JOBS) --target kernels_test stress_test
+	$(BIN)/cmake --build build/arm -j $(JOBS) --target kernels_test lossless_test stress_test
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/native/kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/native/lossless_test
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/native/stress_test
 
 clean:

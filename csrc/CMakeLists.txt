@@ -13,7 +13,7 @@ bucketline_layer(base Threads::Threads)
 bucketline_layer(call bucketline_base)
 bucketline_layer(schedule bucketline_call)
 bucketline_layer(kernels bucketline_call)
-bucketline_layer(transport bucketline_base)
+bucketline_layer(transport bucketline_kernels)
 bucketline_layer(control bucketline_call bucketline_transport)
 bucketline_layer(host bucketline_schedule bucketline_kernels bucketline_control)
 

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,17 +33,19 @@ void bind_request(py::module_& module) {
   py::class_<Request>(module, "Request")
       .def(py::init([](const std::string& collective, const std::string& op,
                        const std::string& algorithm, const std::string& compression, int root,
-                       int lane, const std::string& half) {
+                       int lane, const std::string& half, bool as_is) {
              return Request{named<Collective>(kCollectiveNames, collective),
                             named<ReduceOp>(kOpNames, op),
                             named<Algorithm>(kAlgorithmNames, algorithm),
                             named<Compression>(kCompressionNames, compression),
                             root,
                             lane,
-                            named<Half>(kHalfNames, half)};
+                            named<Half>(kHalfNames, half),
+                            as_is};
            }),
            py::kw_only(), py::arg("collective"), py::arg("op"), py::arg("algorithm"),
-           py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"));
+           py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"),
+           py::arg("as_is") = false);
   module.attr("ANY_SOURCE") = kAnySource;
 }
 
@@ -56,9 +59,15 @@ void bind_set_up(py::module_& module) {
       .def(py::init<std::string, int, std::string, std::string, int>());
   py::class_<Roster>(module, "Roster")
       .def(py::init([](int rank, std::vector<Member> members, Secret secret, int lanes,
-                       bool shares_memory, std::vector<int> labels) {
-        return Roster{rank,  std::move(members), secret,
-                      lanes, shares_memory,      Labels(std::move(labels))};
+                       bool shares_memory, std::vector<int> labels, std::optional<bool> lossless) {
+        const Lossless insisted = lossless == true ? Lossless::kAlways : Lossless::kNever;
+        return Roster{rank,
+                      std::move(members),
+                      secret,
+                      lanes,
+                      shares_memory,
+                      Labels(std::move(labels)),
+                      lossless ? insisted : Lossless::kAuto};
       }));
   py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay").def(py::init());
   module.def("can_share_memory", can_share_memory);
@@ -125,9 +134,25 @@ void bind_dispatcher(py::module_& module) {
            })
       .def("shorten_timeout",
            [](Dispatcher& self, double seconds) { self.host().shorten_timeout(seconds); })
+      .def("wire_bytes",
+           [](Dispatcher& self) {
+             const WireBytes& bytes = self.host().wire_bytes();
+             return std::pair(bytes.sent.load(), bytes.unpacked.load());
+           })
       .def("choose", [](Dispatcher& self, size_t bytes) {
         return name(self.host().choose_all_reduce(bytes));
       });
+}
+
+// What the lossless codec leaves of a contiguous buffer, such as a NumPy array.
+size_t packed_bytes(const py::buffer& buffer, uint32_t float_bytes) {
+  const py::buffer_info data = buffer.request();
+  if (PyBuffer_IsContiguous(data.view(), 'C') == 0) throw ValueError("the buffer has gaps");
+  const auto bytes = static_cast<size_t>(data.size * data.itemsize);
+  std::vector<std::byte> room(bytes);
+  const size_t packed =
+      kernels().pack({float_bytes}, static_cast<const std::byte*>(data.ptr), bytes, room.data());
+  return packed != 0 ? packed : bytes;
 }
 
 }  // namespace
@@ -141,5 +166,6 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_work(module);
   bindings::bind_dispatcher(module);
   module.def("instruction_set", [] { return kernels().instruction_set; });
+  module.def("packed_bytes", bindings::packed_bytes);
   module.attr("COMPILER") = BUCKETLINE_COMPILER;
 }

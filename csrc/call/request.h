@@ -106,6 +106,7 @@ struct Request {
   int root = 0;  // or the peer of a transfer, which for a receive may be kAnySource
   int lane = 0;
   Half half = Half::kBoth;
+  bool as_is = false;  // never packed by the lossless codec, so that its time describes the link
 
   bool operator==(const Request&) const = default;
 };

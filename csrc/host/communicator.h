@@ -51,6 +51,8 @@ class Communicator final : public Path, public Supervisor {
   std::optional<std::string> take_warning() { return monitor_.take_warning(); }
   const Topology& topology() const { return topology_; }
   Algorithm choose_all_reduce(size_t bytes) const;
+  // What this rank has sent to other hosts.
+  const WireBytes& wire_bytes() const { return *mesh_.wire_bytes; }
 
   void record(int lane, const Signature& call) override;
   void audit() override { monitor_.audit(); }

@@ -4,10 +4,12 @@
 
 namespace bucketline {
 
-void Executor::start(const Program& program, Payload& payload, uint64_t tag) {
+void Executor::start(const Program& program, Payload& payload, uint64_t tag,
+                     std::optional<Packing> packing) {
   program_ = &program;
   payload_ = &payload;
   tag_ = tag;
+  packing_ = packing;
   // Even an empty block is sent, so that ranks which disagree on a count of zero find out.
   const Cut& cut = payload.cut();
   blocks_ = cut.shares.each <= cut.block ? 1 : divide_up(cut.shares.each, cut.block);
@@ -64,9 +66,8 @@ bool Executor::try_block(const Action& action, size_t index) {
     slot = action.destinations.back().channel->slot(bytes, action.destinations.back().is_reply);
   }
   const std::byte* result = payload_->produce(block, std::span(inputs_).first(operands), slot);
-  for (const auto& [channel, is_reply] : action.destinations) {
-    channel->send(tag_, result, bytes, is_reply);
-  }
+  Outgoing message{tag_, result, bytes, packing_};
+  for (const auto& [channel, is_reply] : action.destinations) channel->send(message, is_reply);
   for (Channel* source : action.sources) {
     if (source != nullptr) source->release();
   }

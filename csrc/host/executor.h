@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "host/payload.h"
@@ -13,7 +14,8 @@ enum class Progress : uint8_t { kNone, kMoved, kFinished };
 // Runs one program. All its steps are under way at once, each with a cursor into its share.
 class Executor {
  public:
-  void start(const Program& program, Payload& payload, uint64_t tag);
+  void start(const Program& program, Payload& payload, uint64_t tag,
+             std::optional<Packing> packing);
 
   // Takes each step as far as it can go without waiting, up to a tile. Throws ChannelFault.
   Progress advance();
@@ -26,6 +28,7 @@ class Executor {
   const Program* program_ = nullptr;
   Payload* payload_ = nullptr;
   uint64_t tag_ = 0;
+  std::optional<Packing> packing_;
   size_t blocks_ = 0;  // in a share
   size_t first_unfinished_ = 0;
   std::vector<size_t> done_;  // blocks, by step

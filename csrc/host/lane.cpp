@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "host/packing.h"
 #include "host/tuning.h"
 #include "schedule/halves.h"
 #include "schedule/personalized.h"
@@ -54,13 +55,14 @@ const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decisio
 
 void Lane::start(const Call& call, Decision& last) {
   const Decision& decision = decide(call.request, call.bytes(), last);
+  const std::optional<Packing> packing = packing_of(call, topology_.size());
   if (shrinks(call.request.compression, call.dtype)) {
     compressed_.start(call, *decision.program, decision.block_bytes,
                       Averaging::of(call.request.op, *decision.form, shape_));
-    executor_.start(*decision.program, compressed_, tag_);
+    executor_.start(*decision.program, compressed_, tag_, packing);
   } else {
     plain_.start(call, *decision.program, decision.block_bytes);
-    executor_.start(*decision.program, plain_, tag_);
+    executor_.start(*decision.program, plain_, tag_, packing);
   }
 }
 

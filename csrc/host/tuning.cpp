@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "host/payload.h"
-#include "transport/channel.h"
+#include "transport/tcp/tcp_channel.h"
 
 namespace bucketline {
 namespace {
@@ -35,9 +35,9 @@ size_t shared_memory_slot(const Topology& topology) {
 size_t fit_slot(size_t wanted, const Topology& topology, int lanes, bool shares_memory) {
   const auto ranks = static_cast<size_t>(std::min(topology.size(), kBudgetedRanks));
   const size_t near = shares_memory ? std::min<size_t>(topology.most_ranks_on_a_host(), ranks) : 1;
-  // Shared memory has a ring each way. TCP has one for sending, and a slot to receive into.
-  const size_t in_channels =
-      (near - 1) * 2 * Channel::kSlots + (ranks - near) * (Channel::kSlots + 1);
+  // Shared memory has a ring each way. TCP has one for sending, and a few slots more.
+  const size_t in_channels = (near - 1) * 2 * Channel::kSlots +
+                             (ranks - near) * (Channel::kSlots + TcpChannel::kOtherSlots);
   const size_t slots = lanes * (in_channels + ranks * kChunkBlocks);
   while (wanted > kSmallestBlock && wanted * slots > kMemoryBudget) wanted /= 2;
   return wanted;
@@ -45,7 +45,7 @@ size_t fit_slot(size_t wanted, const Topology& topology, int lanes, bool shares_
 
 }  // namespace
 
-Link host_link(const Topology& topology, int lanes, bool shares_memory) {
+Link host_link(const Topology& topology, int lanes, bool shares_memory, Lossless lossless) {
   if (topology.over_tcp) {
     // Off the line, every rank of a host sends through its one network card, and flows collide.
     const bool several_hosts = topology.most_ranks_on_a_host() < topology.size();
@@ -57,6 +57,11 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory) {
               .smallest_block = kSmallestBlock,
               .largest_block = fit_slot(kLargestSlot, topology, lanes, shares_memory),
               .per_byte_summed = 0.1e-9};
+    // Two ranks can swap whole vectors for the same raw bytes as both halves, and the same bits.
+    // Each then adds twice as much, but no sum travels, and sums do not pack as well as inputs.
+    const bool may_pack =
+        lossless == Lossless::kAlways || (lossless == Lossless::kAuto && several_hosts);
+    if (may_pack && topology.size() == 2) link.per_byte_summed = 0;
     if (several_hosts) {
       const Topology one_host{0, std::vector<int>(2), !shares_memory, topology.processors};
       const Link local = host_link(one_host, lanes, shares_memory);

@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "call/codec_format.h"
 #include "call/request.h"
+#include "kernels/lossless/format.h"
 
 namespace bucketline {
 
@@ -43,6 +44,12 @@ struct Kernels {
 
   // On `count` elements of one cell and one tensor. It leaves in `residual` what has to wait.
   void (*take_up)(ResidualLimit limit, size_t count, float* residual, float* values);
+
+  // The lossless codec. `packed` has room for `bytes`. Returns how many it holds, or 0 if the data
+  // does not shrink.
+  size_t (*pack)(Packing packing, const std::byte* data, size_t bytes, std::byte* packed);
+  // False unless `packed` is a whole message of `bytes`. It stays within both, whatever they hold.
+  bool (*unpack)(const std::byte* packed, size_t packed_bytes, std::byte* data, size_t bytes);
 };
 
 // The builds that this processor can run, fastest first.

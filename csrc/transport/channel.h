@@ -4,10 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "kernels/lossless/format.h"
 
 namespace bucketline {
 
@@ -15,6 +19,16 @@ namespace bucketline {
 struct ChannelFault : std::runtime_error {
   ChannelFault(int rank, const std::string& symptom) : std::runtime_error(symptom), peer(rank) {}
   int peer;
+};
+
+// A message on its way to one peer or several.
+struct Outgoing {
+  uint64_t tag = 0;
+  const std::byte* data = nullptr;
+  size_t bytes = 0;
+  std::optional<Packing> packing{};  // what it holds, if it may be packed
+  // Left by the first channel that packs it, to spare the others that work.
+  std::span<const std::byte> packed{};
 };
 
 // Ordered messages to and from one peer, each at most a slot long. No call waits. One thread at a
@@ -34,15 +48,16 @@ class Channel {
   bool lends_slots() const { return lends_slots_; }
 
   // The next message, or null until it has arrived. It stays until release(). The channel may put
-  // it at `destination`, if given. Throws ChannelFault if it has another tag or length.
+  // it at `destination`, if given. Throws ChannelFault if it has another tag or length, or is
+  // damaged.
   virtual const std::byte* peek(uint64_t tag, size_t bytes, std::byte* destination) = 0;
   virtual void release() = 0;
 
   // slot() and send() need room. A reply answers the message being peeked at, and may overwrite it.
   virtual bool has_room() = 0;
   virtual std::byte* slot(size_t bytes, bool is_reply) = 0;
-  // Has no need of `data` once it returns.
-  virtual void send(uint64_t tag, const std::byte* data, size_t bytes, bool is_reply) = 0;
+  // Has no need of the message's data once it returns.
+  virtual void send(Outgoing& message, bool is_reply) = 0;
 
   // Passes on what is held back, and wakes the peer if it waits. True if nothing is left.
   virtual bool flush() = 0;

@@ -12,6 +12,7 @@ COMPILER: str
 LONGEST_TICK: float
 
 def instruction_set() -> str: ...
+def packed_bytes(buffer: object, float_bytes: int, /) -> int: ...
 def can_share_memory() -> bool: ...
 def is_on_this_host(local_name: str, /) -> bool: ...
 def interface_address(interface: str, /) -> str | None: ...
@@ -28,6 +29,7 @@ class Request:
         root: int,
         lane: int,
         half: str,
+        as_is: bool = False,
     ) -> None: ...
 
 @final
@@ -52,6 +54,7 @@ class Roster:
         lanes: int,
         shares_memory: bool,
         labels: Sequence[int],
+        lossless: bool | None,  # None for "auto"
         /,
     ) -> None: ...
 
@@ -78,6 +81,7 @@ class Run(Protocol):
 
     With compression, `residuals` are added to the inputs, and then hold the rounding errors.
     An all-reduce can run as its "first" `half`, and later without `op` as its "second".
+    A call that travels `as_is` is never packed by the lossless codec.
     "send" and "recv" take a `peer` and a `tag`, and "all_to_all" takes the sizes.
     """
 
@@ -99,6 +103,7 @@ class Run(Protocol):
         input_sizes: Sequence[int] | None = None,
         lane: int = 0,
         half: str = "both",
+        as_is: bool = False,
         async_op: bool = False,
     ) -> Any: ...
 
@@ -141,4 +146,5 @@ class Dispatcher:
     def close(self, reason: str | None, /) -> None: ...
     def failure(self) -> Error | None: ...
     def shorten_timeout(self, seconds: float, /) -> None: ...
+    def wire_bytes(self) -> tuple[int, int]: ...
     def choose(self, nbytes: int, /) -> str: ...

@@ -4,7 +4,7 @@ import datetime
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from bucketline._catalogue import CATALOGUE
 
@@ -59,6 +59,17 @@ def check_integer(name: str, value: object, lowest: int, highest: int | None = N
 def check_at_least(name: str, value: float, lowest: float = 0) -> None:
     if not (math.isfinite(value) and value >= lowest):
         raise ValueError(f"{name} must be a finite number, at least {lowest}; got {value!r}")
+
+
+def check_lossless(value: object) -> bool | Literal["auto"]:
+    if isinstance(value, bool):
+        return value
+    is_text = isinstance(value, str)
+    if is_text and value == "auto":
+        return "auto"
+    raise (ValueError if is_text else TypeError)(
+        f"lossless must be 'auto', True or False; got {value!r}"
+    )
 
 
 def check_timeout(value: object) -> float:

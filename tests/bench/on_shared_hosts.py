@@ -18,7 +18,7 @@ def sent_bytes():
 
 def main():
     dist.init_process_group("gloo")
-    with Communicator() as comm:
+    with Communicator(lossless=False) as comm:
         tensor, sent = torch.empty(1 << 20), {}
         calls = {
             "exact": partial(comm.all_reduce, tensor, op="avg"),

@@ -9,26 +9,15 @@
 #include <vector>
 
 #include "base/error.h"
+#include "builds.h"
 #include "call/codec_format.h"
 #include "kernels/kernels.h"
 #include "seeded.h"
-
-// The AVX-512 build's source at its vector width, in instructions that every processor has.
-#define BUCKETLINE_VECTOR_BYTES 64
-#include "base/error.h"
-#include "kernels/build.h"
 
 namespace bucketline::testing {
 namespace {
 
 using Bytes = std::vector<std::byte>;
-
-std::vector<const Kernels*> builds() {
-  static const Kernels kWide = build_kernels("64-byte vectors");
-  std::vector<const Kernels*> all(usable_kernels().begin(), usable_kernels().end());
-  all.push_back(&kWide);
-  return all;
-}
 
 float value_of(uint16_t bits, DType dtype) {
   if (dtype == DType::kBFloat16) return std::bit_cast<float>(uint32_t{bits} << 16U);

@@ -1,5 +1,5 @@
 // A libFuzzer target for everything that reads bytes from another process: the handshake, the
-// control messages, the header of a TCP message and the frames of sends and receives. `make fuzz`
+// control messages, TCP messages, packed or not, and the frames of sends and receives. `make fuzz`
 // runs it.
 #include <sys/socket.h>
 #include <unistd.h>
@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "control/judge.h"
 #include "control/messages.h"
 #include "host/transfers/peer_transfers.h"
+#include "kernels/kernels.h"
 #include "transport/setup/handshake.h"
 #include "transport/tcp/tcp_channel.h"
 
@@ -106,6 +108,55 @@ void as_tcp_messages(std::span<const char> bytes) {
   }
 }
 
+void as_packed_tcp_messages(std::span<const char> bytes) {
+  constexpr size_t kExpected = 4096;
+  TcpChannel channel(1, Delivery(bytes).socket, kExpected);
+  std::vector<std::byte> destination(kExpected);
+  try {
+    while (true) {
+      if (channel.peek(0, kExpected, destination.data()) != nullptr) channel.release();
+    }
+  } catch (const ChannelFault& fault) {
+    require(fault.peer == 1);
+  }
+}
+
+// Every build refuses the message, or reads the same data from it.
+void unpack_in_all_builds(const std::vector<std::byte>& packed, size_t bytes) {
+  std::optional<std::vector<std::byte>> first;
+  for (const Kernels* build : usable_kernels()) {
+    std::vector data(bytes, std::byte{first ? uint8_t{1} : uint8_t{2}});
+    if (!build->unpack(packed.data(), packed.size(), data.data(), bytes)) data.clear();
+    if (!first) first = data;
+    require(data == *first);
+  }
+}
+
+// Both as a packed message, and as data that is packed and then damaged, which reaches deeper.
+void as_lossless_input(std::span<const char> bytes) {
+  struct Choices {
+    uint16_t length;
+    uint16_t damaged_at;
+    uint8_t damage;
+    uint8_t packing;
+  } choices{};
+  if (bytes.size() <= sizeof choices) return;
+  std::memcpy(&choices, bytes.data(), sizeof choices);
+  const auto rest = std::as_bytes(bytes.subspan(sizeof choices));
+  unpack_in_all_builds({rest.begin(), rest.end()}, choices.length);
+
+  std::vector<std::byte> data(choices.length % 20000 + 1);
+  for (size_t i = 0; i < data.size(); ++i) data[i] = rest[i % rest.size()];
+  std::vector<std::byte> room(data.size());
+  const Packing packing{1U << choices.packing % 4U & ~1U, choices.packing / 4U | 1U};
+  const size_t length = kernels().pack(packing, data.data(), data.size(), room.data());
+  if (length == 0) return;
+  std::vector packed(room.data(), room.data() + length);
+  require(kernels().unpack(packed.data(), length, room.data(), room.size()) && room == data);
+  packed[choices.damaged_at % length] ^= std::byte{choices.damage};
+  unpack_in_all_builds(packed, data.size());
+}
+
 // Whatever the peer says, a send's memory stays as it is, and a receive gets only the peer's bytes.
 void as_frames(std::span<const char> bytes) {
   const std::string pristine = "(own)";
@@ -148,6 +199,8 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   bucketline::testing::as_handshake(bytes);
   bucketline::testing::as_control_messages(bytes);
   bucketline::testing::as_tcp_messages(bytes);
+  bucketline::testing::as_packed_tcp_messages(bytes);
+  bucketline::testing::as_lossless_input(bytes);
   bucketline::testing::as_frames(bytes);
   return 0;
 }

@@ -298,7 +298,8 @@ TEST_CASE("slots pass safely between two ends") {
   // An arrival after a miss must show as movement, or the engine could sleep unarmed.
   REQUIRE(
       (answerer.peek(7, 0, nullptr) == nullptr && !answerer.take_movement() && asker.has_room()));
-  asker.send(7, nullptr, 0, false);
+  Outgoing empty{.tag = 7};
+  asker.send(empty, false);
   REQUIRE((answerer.peek(7, 0, nullptr) != nullptr && answerer.take_movement()));
   answerer.release();
 
@@ -310,7 +311,8 @@ TEST_CASE("slots pass safely between two ends") {
       const bool is_reply = number % 3 != 0;
       std::byte* answer = answerer.slot(length(number), is_reply);
       for (size_t i = 0; i < length(number); ++i) answer[i] = ~question[i];
-      answerer.send(number, answer, length(number), is_reply);
+      Outgoing message{number, answer, length(number)};
+      answerer.send(message, is_reply);
       answerer.release();
       ++number;
     }
@@ -319,7 +321,8 @@ TEST_CASE("slots pass safely between two ends") {
   for (uint64_t sent = 0, received = 0; received < kMessages; std::this_thread::yield()) {
     for (; sent < kMessages && asker.has_room(); ++sent) {
       const std::vector question(length(sent), static_cast<std::byte>(sent));
-      asker.send(sent, question.data(), question.size(), false);
+      Outgoing message{sent, question.data(), question.size()};
+      asker.send(message, false);
     }
     while (const std::byte* answer = asker.peek(received, length(received), nullptr)) {
       wrong += length(received) -

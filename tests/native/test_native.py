@@ -17,7 +17,7 @@ def _run(folder, name, *launcher):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", ["judge", "kernels", "parsers", "schedule", "stress"])
+@pytest.mark.parametrize("name", ["judge", "kernels", "lossless", "parsers", "schedule", "stress"])
 def test_native(name):
     _run(PLAIN, name)
 
@@ -29,7 +29,8 @@ def test_the_catalogue_is_up_to_date():
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "name"), [("thread", "stress"), ("address", "stress"), ("address", "parsers")]
+    ("sanitizer", "name"),
+    [("thread", "stress"), ("address", "stress"), ("address", "parsers"), ("address", "lossless")],
 )
 def test_under_sanitizer(sanitizer, name):
     # Older sanitizer runtimes cannot start under newer kernels' wider address randomisation.

@@ -45,7 +45,7 @@ class Contenders:
         return Trial(call, comm.barrier, is_right)
 
     def _connect(self, size: int, transport: str) -> bucketline.Communicator:
-        return bucketline.Communicator(self._groups[size], transport=transport)
+        return bucketline.Communicator(self._groups[size], transport=transport, lossless=False)
 
 
 def _our_call(

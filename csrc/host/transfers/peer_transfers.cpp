@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "host/packing.h"
 #include "host/tuning.h"
 
 namespace bucketline {
@@ -122,8 +123,8 @@ bool PeerTransfers::receive_next(std::vector<Operation*>& ended) {
 }
 
 void PeerTransfers::send_frame(const Frame& frame) {
-  channel_->send(Frame::kChannelTag, reinterpret_cast<const std::byte*>(&frame), sizeof frame,
-                 false);
+  Outgoing message{Frame::kChannelTag, reinterpret_cast<const std::byte*>(&frame), sizeof frame};
+  channel_->send(message, false);
 }
 
 bool PeerTransfers::send_next() {
@@ -139,7 +140,9 @@ bool PeerTransfers::send_next() {
       transfer.memory().gather(transfer.done, bytes, slot);
       block = slot;
     }
-    channel_->send(Frame::kBlockChannelTag, block, bytes, false);
+    Outgoing message{Frame::kBlockChannelTag, block, bytes,
+                     packing_of(transfer.operation->call, topology_.size())};
+    channel_->send(message, false);
     transfer.done += bytes;
   } else if (!unannounced_.empty()) {
     send_frame(unannounced_.front());

@@ -1,7 +1,7 @@
 #include "transport/setup/mesh.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -165,7 +165,8 @@ class Connector {
       mesh_.control[peer] = std::move(socket);
     } else {
       mesh_.channels[purpose - 1][peer] =
-          std::make_unique<TcpChannel>(peer, std::move(socket), slot_bytes_);
+          std::make_unique<TcpChannel>(peer, std::move(socket), slot_bytes_, roster_.lossless,
+                                       roster_.shares_host(peer) ? nullptr : mesh_.wire_bytes);
     }
   }
 

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/labels.h"
 #include "transport/channel.h"
+#include "transport/lossless.h"
 #include "transport/setup/endpoint.h"
 #include "transport/setup/handshake.h"
 
@@ -28,6 +29,7 @@ struct Roster {
   int lanes = 1;
   bool shares_memory = true;  // within a host
   Labels labels{};
+  Lossless lossless = Lossless::kAuto;
 
   // Between two ranks: one for each lane, and a last one for sends and receives.
   int channels() const { return lanes + 1; }
@@ -41,6 +43,7 @@ struct Mesh {
   std::shared_ptr<Doorbell> doorbell = std::make_shared<Doorbell>();
   std::vector<Descriptor> control;                              // by peer
   std::vector<std::vector<std::unique_ptr<Channel>>> channels;  // by their number, then by peer
+  std::shared_ptr<WireBytes> wire_bytes = std::make_shared<WireBytes>();  // to other hosts
 };
 
 // Dials every lower rank while it admits every higher one, then stops listening.

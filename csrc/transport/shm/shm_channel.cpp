@@ -94,15 +94,16 @@ std::byte* ShmChannel::slot(size_t bytes, bool is_reply) {
   return address_of(is_reply ? held_ : outgoing_[sent_ % kSlots]);
 }
 
-void ShmChannel::send(uint64_t tag, const std::byte* data, size_t bytes, bool is_reply) {
+void ShmChannel::send(Outgoing& message, bool is_reply) {
+  const size_t bytes = message.bytes;
   std::byte* place = slot(bytes, is_reply);
-  if (place != data && bytes != 0) std::memcpy(place, data, bytes);
+  if (place != message.data && bytes != 0) std::memcpy(place, message.data, bytes);
   uint8_t& outgoing = outgoing_[sent_ % kSlots];
   if (is_reply && bytes > kInlineBytes) std::swap(outgoing, held_);
   Envelope& envelope = own_->envelopes[sent_ % kSlots];
   envelope.bytes = static_cast<uint32_t>(bytes);
   envelope.slot = outgoing;
-  envelope.tag = tag;
+  envelope.tag = message.tag;
   envelope.number.store(++sent_, std::memory_order_release);
   news_ |= kData;
 }

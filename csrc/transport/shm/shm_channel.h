@@ -25,7 +25,7 @@ class ShmChannel final : public Channel {
   void release() override;
   bool has_room() override;
   std::byte* slot(size_t bytes, bool is_reply) override;
-  void send(uint64_t tag, const std::byte* data, size_t bytes, bool is_reply) override;
+  void send(Outgoing& message, bool is_reply) override;
   bool flush() override;
   void arm(std::vector<pollfd>& descriptors) override;
   void disarm() override;

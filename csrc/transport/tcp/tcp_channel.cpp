@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "kernels/kernels.h"
 
 namespace bucketline {
 namespace {
@@ -33,23 +34,29 @@ bool is_transient(int code) {
 
 }  // namespace
 
-TcpChannel::TcpChannel(int peer, Descriptor socket, size_t slot_bytes)
+TcpChannel::TcpChannel(int peer, Descriptor socket, size_t slot_bytes, Lossless lossless,
+                       std::shared_ptr<WireBytes> wire_bytes)
     : Channel(peer, false),
       socket_(std::move(socket)),
-      slot_bytes_(slot_bytes),
-      slots_((kSlots + 1) * slot_bytes) {}
+      policy_(lossless),
+      wire_bytes_(std::move(wire_bytes)),
+      slots_((kSlots + kOtherSlots) * slot_bytes),
+      spare_(slots_.data() + kSlots * slot_bytes),
+      incoming_slot_(spare_ + slot_bytes),
+      packed_slot_(incoming_slot_ + slot_bytes) {
+  for (size_t i = 0; i < kSlots; ++i) outgoing_[i] = slots_.data() + i * slot_bytes;
+}
 
 void TcpChannel::report_loss(bool closed) const {
   if (closed) throw ChannelFault(peer(), "closed its connection");
   throw ChannelFault(peer(), text("lost its connection: ", std::generic_category().message(errno)));
 }
 
-const std::byte* TcpChannel::peek(uint64_t tag, size_t bytes, std::byte* destination) {
-  std::byte* place = destination != nullptr ? destination : slots_.data() + kSlots * slot_bytes_;
-  const size_t total = sizeof incoming_ + bytes;
+// Reads on towards the end of the header and `length` bytes more. True once they are there.
+bool TcpChannel::receive(std::byte* place, size_t length) {
+  const size_t total = sizeof incoming_ + length;
   if (arrived_ < total) {
-    // Only the expected length is read, whatever the header claims.
-    std::array<iovec, 2> parts = {{{&incoming_, sizeof incoming_}, {place, bytes}}};
+    std::array<iovec, 2> parts = {{{&incoming_, sizeof incoming_}, {place, length}}};
     msghdr message = message_after(parts, arrived_);
     const ssize_t count = recvmsg(socket_.get(), &message, MSG_DONTWAIT);
     if (count == 0 || (count < 0 && !is_transient(errno))) report_loss(count == 0);
@@ -57,17 +64,37 @@ const std::byte* TcpChannel::peek(uint64_t tag, size_t bytes, std::byte* destina
       arrived_ += static_cast<size_t>(count);
       moved_ = true;
     }
-    if (arrived_ >= sizeof incoming_ && (incoming_.tag != tag || incoming_.bytes != bytes)) {
-      refuse_message();
-    }
   }
-  missing_ = static_cast<int>(total - arrived_);
-  lacks_data_ = missing_ != 0;
-  return lacks_data_ ? nullptr : place;
+  lacks_data_ = arrived_ < total;
+  missing_ = lacks_data_ ? static_cast<int>(total - arrived_) : 0;
+  return !lacks_data_;
 }
 
-std::byte* TcpChannel::outgoing_slot(size_t number) const {
-  return slots_.data() + (oldest_ + number) % kSlots * slot_bytes_;
+void TcpChannel::check_header(uint64_t tag, size_t bytes) const {
+  if (incoming_.tag != tag || incoming_.bytes != bytes) refuse_message();
+  const bool may_be_packed = bytes >= PackingPolicy::kSmallestPacked;
+  if (incoming_.packed_bytes > (may_be_packed ? bytes - 1 : 0)) refuse_message();
+}
+
+const std::byte* TcpChannel::peek(uint64_t tag, size_t bytes, std::byte* destination) {
+  std::byte* place = destination != nullptr ? destination : incoming_slot_;
+  if (is_complete_) return place;
+  // Only the header tells how long a message is that may be packed.
+  receive(place, bytes < PackingPolicy::kSmallestPacked ? bytes : 0);
+  if (arrived_ < sizeof incoming_) return nullptr;
+  check_header(tag, bytes);
+  const size_t packed = incoming_.packed_bytes;
+  if (!receive(packed != 0 ? packed_slot_ : place, incoming_.length())) return nullptr;
+  if (packed != 0 && !kernels().unpack(packed_slot_, packed, place, bytes)) {
+    throw ChannelFault(peer(), "sent a damaged message, which cannot be unpacked");
+  }
+  is_complete_ = true;
+  return place;
+}
+
+void TcpChannel::release() {
+  arrived_ = 0;
+  is_complete_ = false;
 }
 
 bool TcpChannel::has_room() {
@@ -87,9 +114,40 @@ size_t TcpChannel::transmit(std::span<iovec> parts, size_t skip) {
   return count < 0 ? 0 : static_cast<size_t>(count);
 }
 
-void TcpChannel::send(uint64_t tag, const std::byte* data, size_t bytes, bool /*is_reply*/) {
+// Empty if the message is to travel as it is.
+std::span<const std::byte> TcpChannel::pack(Outgoing& message) {
+  if (policy_.wants_rate(message.bytes)) {
+    policy_.observe(delivery_rate(socket_.get()), message.bytes);
+  }
+  const std::optional<Packing> packing = policy_.choose(message);
+  if (!packing) return {};
+  if (!message.packed.empty()) return message.packed;
+
+  std::byte*& place = outgoing_slot(queued_);
+  const bool is_taken = place == message.data;
+  const size_t bytes =
+      kernels().pack(*packing, message.data, message.bytes, is_taken ? spare_ : place);
+  if (bytes != 0 && is_taken) std::swap(place, spare_);
+  // A slower link's channel may want more than the zeros left out.
+  if (packing->float_bytes == message.packing->float_bytes) {
+    message.packed = {place, bytes};
+    if (bytes == 0) message.packing.reset();
+  }
+  return {place, bytes};
+}
+
+void TcpChannel::send(Outgoing& message, bool /*is_reply*/) {
+  const std::span<const std::byte> packed = pack(message);
   Header& header = queue_[(oldest_ + queued_) % kSlots];
-  header = {tag, bytes};
+  header = {message.tag, static_cast<uint32_t>(message.bytes),
+            static_cast<uint32_t>(packed.size())};
+  const std::byte* data = packed.empty() ? message.data : packed.data();
+  const size_t bytes = header.length();
+  if (wire_bytes_) {
+    wire_bytes_->sent.fetch_add(sizeof header + bytes, std::memory_order_relaxed);
+    wire_bytes_->unpacked.fetch_add(sizeof header + message.bytes, std::memory_order_relaxed);
+  }
+
   size_t taken = 0;
   if (queued_ == 0 && bytes >= kDirectBytes) {
     std::array<iovec, 2> parts = {
@@ -109,11 +167,11 @@ bool TcpChannel::flush() {
     for (size_t i = 0; i < queued_; ++i) {
       Header& header = queue_[(oldest_ + i) % kSlots];
       parts[2 * i] = {&header, sizeof header};
-      parts[2 * i + 1] = {outgoing_slot(i), header.bytes};
+      parts[2 * i + 1] = {outgoing_slot(i), header.length()};
     }
     oldest_sent_ += transmit(std::span(parts).first(2 * queued_), oldest_sent_);
-    while (queued_ != 0 && oldest_sent_ >= sizeof(Header) + queue_[oldest_].bytes) {
-      oldest_sent_ -= sizeof(Header) + queue_[oldest_].bytes;
+    while (queued_ != 0 && oldest_sent_ >= sizeof(Header) + queue_[oldest_].length()) {
+      oldest_sent_ -= sizeof(Header) + queue_[oldest_].length();
       // An emptied queue starts over, so that the same slot stays in the cache.
       oldest_ = --queued_ == 0 ? 0 : (oldest_ + 1) % kSlots;
     }

@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number("-c", "--check", lowest=0, default=1, help="0 skips the check of the results")
     add_choice("--algorithm", choices=_options.ALGORITHMS, default="auto")
     add_choice("--compression", choices=("none", *_options.CODECS), default="none")
+    add("--lossless", action="store_true", help="pack what TCP carries (default: send it as it is)")
     add_choice("--transport", choices=_options.TRANSPORTS, default="auto")
     add_choice("--gpu-transport", choices=_options.GPU_TRANSPORTS, default="auto")
     add_choice("--device", choices=("cpu", "cuda"), default="cpu")
@@ -114,6 +115,7 @@ def _run_rank(sweep: "Sweep", as_json: bool, group: "ProcessGroup") -> int:
     names = ("device", "transport", "gpu_transport", "algorithm", "compression", "lanes")
     setting = {"collective": sweep.collective, "ranks": group.size()}
     setting |= {name: getattr(sweep, name) for name in names}
+    setting["lossless"] = sweep.lossless
     rows: list[dict[str, Any]] = []
 
     def announce(case: "Case", number: int, total: int) -> None:

@@ -94,6 +94,7 @@ def plan_sweep(arguments: argparse.Namespace) -> "Sweep":
         lanes=arguments.lanes,
         transport=arguments.transport,
         gpu_transport=arguments.gpu_transport,
+        lossless=arguments.lossless,
         device=arguments.device,
         compare=arguments.compare,
     )

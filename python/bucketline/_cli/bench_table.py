@@ -4,13 +4,15 @@ from typing import Any
 
 _FIGURES = "{:>12} {:>8} {:>8} {:>7}"
 _CASE = "{:>12} {:>12} {:>9} {:>6} {:>5}"
+_WORDS = {"None": "none", "True": "on", "False": "off"}
 
 
 def heading(setting: dict[str, Any], compare: bool) -> str:
     case = _CASE.format("size", "count", "type", "redop", "root")
     figures = _FIGURES.format("time", "algbw", "busbw", "#wrong")
     units = _FIGURES.format("(us)", "(GB/s)", "(GB/s)", "")
-    lines = ["  " + "  ".join(f"{name} {value or 'none'}" for name, value in setting.items())]
+    words = {name: _WORDS.get(repr(value), value) for name, value in setting.items()}
+    lines = ["  " + "  ".join(f"{name} {word}" for name, word in words.items())]
     if compare:
         owners = (name.rjust(len(figures)) for name in ("bucketline", "torch.distributed"))
         lines.append(" " * len(case) + "".join(owners))

@@ -33,6 +33,7 @@ class Communicator:
         lanes: int = 2,
         transport: str = "auto",
         gpu_transport: str = "auto",
+        lossless: bool | str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
         self._context = Context(
@@ -40,6 +41,7 @@ class Communicator:
             lanes=lanes,
             transport=transport,
             gpu_transport=gpu_transport,
+            lossless=lossless,
             timeout=timeout,
         )
         self._run = self._context.run  # a small all-reduce would feel the second lookup

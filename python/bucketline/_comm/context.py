@@ -44,6 +44,7 @@ class Context:
         transport: object,
         timeout: object,
         gpu_transport: object = "auto",
+        lossless: object = "auto",
         agree_on: Mapping[str, object] = {},
         job_ranks: Sequence[int] = (),
         relay: Relay | None = None,
@@ -51,6 +52,7 @@ class Context:
         self.lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
         transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
         on_gpu = _options.check_choice("gpu_transport", gpu_transport, _options.GPU_TRANSPORTS)
+        self.lossless = _options.check_lossless(lossless)
         given = None if timeout is None else _options.check_timeout(timeout)
         group = rendezvous.resolve_group(process_group)
         self.timeout = seconds = given or _group_timeout(group)
@@ -62,6 +64,7 @@ class Context:
             group,
             lanes=self.lanes,
             transport=transport,
+            lossless=self.lossless,
             timeout=seconds,
             settings=settings,
             job_ranks=job_ranks,
@@ -88,6 +91,10 @@ class Context:
     @property
     def is_busy(self) -> bool:
         return self._dispatcher is not None and self._dispatcher.is_busy()
+
+    def wire_bytes(self) -> tuple[int, int]:
+        """What TCP has carried from this rank to other hosts, and what that was before packing."""
+        return self._dispatcher.wire_bytes() if self._dispatcher else (0, 0)
 
     @staticmethod
     def times_of(work: Work) -> tuple[float, float] | None:
@@ -223,6 +230,7 @@ def _check_options(
     peer: object = None,
     lane: object = 0,
     half: str = "both",
+    as_is: bool = False,
 ) -> _core.Request:
     if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
         op = op.op  # type: ignore[attr-defined]
@@ -242,4 +250,5 @@ def _check_options(
         root=other,
         lane=_options.check_integer("lane", lane, 0, lanes - 1),
         half=half,
+        as_is=as_is,
     )

@@ -59,7 +59,7 @@ def survey(
 
 
 def _measure_link(pair: dist.ProcessGroup) -> tuple[float, float]:
-    with Communicator(pair, lanes=1) as comm:
+    with Communicator(pair, lanes=1, lossless=False) as comm:
         probe = torch.zeros(_PROBE_BYTES, dtype=torch.uint8)
         return (
             seconds_per_call(comm, comm.barrier),

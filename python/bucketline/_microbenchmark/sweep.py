@@ -34,6 +34,7 @@ class Sweep:
     device: str
     compare: bool
     gpu_transport: str = "auto"
+    lossless: bool = False
 
 
 def measure(
@@ -42,7 +43,11 @@ def measure(
     """Yields each case's row, the same on all ranks, after `announce(case, number, total)`."""
     device = gpu_paths.own_gpu() if sweep.device == "cuda" else torch.device("cpu")
     with Communicator(
-        group, lanes=sweep.lanes, transport=sweep.transport, gpu_transport=sweep.gpu_transport
+        group,
+        lanes=sweep.lanes,
+        transport=sweep.transport,
+        gpu_transport=sweep.gpu_transport,
+        lossless=sweep.lossless,
     ) as comm:
         backend, ways = "gloo", {}
         if sweep.device == "cuda":

@@ -73,15 +73,17 @@ def connect(
     *,
     lanes: int,
     transport: str,
+    lossless: bool | str,
     timeout: float,
     settings: Mapping[str, object],
     job_ranks: Sequence[int] = (),
 ) -> Connection:
-    """Every rank of the group calls this, with equal `lanes`, `transport` and `settings`."""
+    """Every rank of the group calls this, with equal options and `settings`."""
     set_up_timeout = max(timeout, SHORTEST_SET_UP_SECONDS)
     rank, store = group.rank(), store_of(group, set_up_timeout)
     meeting = Meeting(store, rank, group.size(), set_up_timeout)
-    agreed = {"version": bucketline.__version__, "lanes": lanes, "transport": transport, **settings}
+    agreed = {"version": bucketline.__version__, "lanes": lanes, "transport": transport}
+    agreed |= {"lossless": lossless, **settings}
     endpoint = _core.Endpoint()
     with contextlib.ExitStack() as stack:
         stack.callback(meeting.drop_lifelines)
@@ -102,9 +104,12 @@ def connect(
             _core.Member(location.hostname, location.host, name, location.ip, location.port)
             for location, name in zip(locations, job["local_names"], strict=True)
         ]
+        insists = lossless if isinstance(lossless, bool) else None
         dispatcher = _core.Dispatcher(
             endpoint,
-            _core.Roster(rank, members, job["secret"], lanes, transport != "tcp", job_ranks),
+            _core.Roster(
+                rank, members, job["secret"], lanes, transport != "tcp", job_ranks, insists
+            ),
             processors=_core.Processors(**job["processors"]),
             patience=_core.Patience(
                 timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout

@@ -154,6 +154,7 @@ class Stopwatch:
                     algorithm=algorithm,
                     compression=compression,
                     lane=lane,
+                    as_is=True,  # the planner counts what packing saves
                     async_op=lane < lanes - 1,
                 )
                 for lane, group in enumerate(groups)
