@@ -1,15 +1,23 @@
 # The GPU path's targets. The Makefile includes this file.
-.PHONY: gpu-check gpu-sanitized nccl
+.PHONY: gpu-prepare gpu-check gpu-rehearse gpu-sanitized nccl
 
-# It uses what is installed, not .venv's pins: the first interpreter on PATH whose torch sees a GPU.
+# For a GPU machine without a network, whose Python has this version.
+GPU_PYTHON ?= 3.12
+gpu-prepare: $(RUNNABLE)
+	$(BIN)/python tests/gpu/check_needs.py $(GPU_PYTHON)
+
+# These use what is installed, not .venv's pins: the first interpreter on PATH whose torch will do.
 GPU_REPORT ?= build/gpu-check/report.md
-gpu-check:
+gpu-check: CONDITION = torch.cuda.is_available()
+gpu-rehearse: CONDITION = True
+gpu-rehearse: FLAGS = --rehearse
+gpu-check gpu-rehearse:
 	@for python in $$(which -a $(PYTHON)); do \
-		if $$python -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
-			exec $$python tests/gpu/check.py --report $(GPU_REPORT) $(GPU_STEPS); \
+		if $$python -c 'import torch; assert $(CONDITION)' 2>/dev/null; then \
+			exec $$python tests/gpu/check.py --report $(GPU_REPORT) $(FLAGS) $(GPU_STEPS); \
 		fi; \
 	done; \
-	echo "gpu-check needs a Python whose torch sees a GPU; name one with PYTHON=" >&2; exit 2
+	echo "$@ needs a Python with torch, where $(CONDITION); name one with PYTHON=" >&2; exit 2
 
 # The tests hold our declarations to NCCL's real header, and load its real library. It has a folder
 # of its own, since in .venv it would overwrite the copy that a CUDA build of torch brings.

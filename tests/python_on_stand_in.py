@@ -2,11 +2,16 @@
 
 CPU tensors pass for CUDA ones. The stand-in's memory is the host's, so only what torch says of
 their device and stream, and its NVTX ranges, have to be replaced.
+
+As a script, it runs another script, or with -m a module, as one of the ranks that share a GPU.
 """
 
+import collections
 import concurrent.futures
 import ctypes
 import importlib.util
+import itertools
+import runpy
 import sys
 
 import torch
@@ -15,12 +20,15 @@ import torch.distributed as dist
 import bucketline
 import stand_in_streams
 from bucketline import _streams
+from bucketline._hook.ddp.module import DdpModule
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
 from ranks import run_ranks
 from stand_in_streams import controls
 
+_STORE = dist.HashStore()
+_NUMBERS = collections.defaultdict(itertools.count)
 NVTX_RANGES = []  # those that any rank has opened
 
 
@@ -44,11 +52,17 @@ def load_stand_in():
     torch.cuda.nvtx.range_push = NVTX_RANGES.append
     torch.cuda.nvtx.range_pop = lambda: None
     _streams.cuda, _streams._GPU = stand_in_streams, "cpu"
+    DdpModule.is_on_gpu = True
 
 
 def keep_stream_order():
     """Torch's work on CPU tensors runs at once, so the host must wait wherever the stream does."""
-    controls().stand_in_let_host_follow_streams()
+    controls().stand_in_let_host_follow_streams(1)
+
+
+def let_host_run_ahead():
+    """Results are then garbage, and no tensor of a call may be freed until the device is done."""
+    controls().stand_in_let_host_follow_streams(0)
 
 
 def share_a_gpu(*bodies):
@@ -65,10 +79,9 @@ def share_a_gpu(*bodies):
 
 def _run_threads(world_size, body, options):
     load_stand_in()
-    store = dist.HashStore()
 
     def run(rank):
-        group = group_over(store, "threads", rank, world_size)
+        group = group_over(_STORE, "threads", rank, world_size)
         with bucketline.Communicator(group, timeout=30, **options) as comm:
             controls().stand_in_use_device(rank)
             return body(comm)
@@ -79,6 +92,22 @@ def _run_threads(world_size, body, options):
         return [run(0), *(other.result() for other in others)]
 
 
+def group_of(comm):
+    """A process group with Gloo, as DDP needs, for ranks that are threads. All call it together."""
+    group = group_over(_STORE, f"ddp{next(_NUMBERS[comm.rank])}", comm.rank, comm.world_size)
+    gloo = dist.ProcessGroupGloo(group.get_group_store(), comm.rank, comm.world_size)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    return group
+
+
 def run_on_stand_in(world_size, body, **options):
     """Returns what `body(comm)` returned on each rank, in a process of its own."""
     return run_ranks(1, _run_threads, world_size, body, options)[0]
+
+
+if __name__ == "__main__":
+    share_a_gpu()
+    is_module = sys.argv[1] == "-m"
+    del sys.argv[: 1 + is_module]
+    (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")

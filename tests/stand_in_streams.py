@@ -53,10 +53,8 @@ class Event:
     def elapsed_time(self, end):
         assert self._is_timed and end._is_timed
         milliseconds = ctypes.c_float()
-        is_ready = _call(
-            "cudaEventElapsedTime", ctypes.byref(milliseconds), self.handle, end.handle
-        )
-        assert is_ready, "torch raises unless both events have been reached"
+        ready = _call("cudaEventElapsedTime", ctypes.byref(milliseconds), self.handle, end.handle)
+        assert ready, "torch raises unless both events have been reached"
         return milliseconds.value
 
 

@@ -16,6 +16,11 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == _GPU
 
 
+def kind_of(device: torch.device) -> str:
+    """As profiles name it."""
+    return "cuda" if is_gpu(device) else "cpu"
+
+
 def current(device: torch.device) -> Stream:
     return cuda.current_stream(device)
 

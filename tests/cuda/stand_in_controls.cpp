@@ -15,10 +15,11 @@ DLPackExchangeAPI torchs_api;
 thread_local int own_device = 0;
 thread_local cudaStream_t own_stream = cudaStreamPerThread;
 
-// The hook's control messages, which are float64, stay on the host.
+// The hook's control messages, which are float64 or bytes, stay on the host.
 int describe_as_on_gpu(void* tensor, DLTensor* described) {
   const int status = torchs_api.dltensor_from_py_object_no_sync(tensor, described);
-  if (status == 0 && described->dtype.bits != 64) described->device = {kDLCUDA, own_device};
+  if (status == 0 && described->dtype.bits != 64 && described->dtype.code != kDLUInt)
+    described->device = {kDLCUDA, own_device};
   return status;
 }
 
@@ -46,8 +47,8 @@ void stand_in_use_device(int device) {
   cudaSetDevice(device);
 }
 
-void stand_in_let_host_follow_streams() {
-  stand_in::let_host_follow_streams();
+void stand_in_let_host_follow_streams(int follows) {
+  stand_in::let_host_follow_streams(follows != 0);
 }
 
 cudaStream_t stand_in_current_stream() {
@@ -95,6 +96,10 @@ int stand_in_communicators(int device) {
 // The device moves only while the host waits, and its first lane only if nothing else can.
 void stand_in_hold_devices_and_starve_first_lane() {
   stand_in::set_policy({.starved = {{0, 0}}, .held = true});
+}
+
+void stand_in_hold_devices_and_skip_their_work() {
+  stand_in::set_policy({.held = true, .last_blocks = 0});
 }
 
 int stand_in_blocking_calls(int device) {

@@ -17,7 +17,6 @@ import torch.distributed as dist
 import bucketline
 from bucketline._cli import info
 from bucketline._hook.control import Control
-from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.tuning import probe
 from bucketline._hook.tuning.stopwatch import Stopwatch
 from bucketline._microbenchmark import gpu_paths
@@ -45,7 +44,7 @@ def _says_why_it_falls_back():
 
 
 def _trains_like_stock_ddp():
-    with mock.patch.object(DdpModule, "is_on_gpu", True), mock.patch.object(probe, "_BUDGET", 0.2):
+    with mock.patch.object(probe, "_BUDGET", 0.2):
         like_stock(Mlp, lambda model: train(model, 12))
 
 

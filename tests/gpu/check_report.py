@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 KERNEL_TARGET = 0.85  # of the rate of a copy within the device
 AUTO_TARGET = 1.03  # of the time of torch's NCCL all-reduce
+STEP_TARGET = 1.01  # of the time of stock DDP's step
 STACKS_OF = "The stacks of"
 _LOSS_TOLERANCE = 0.01
 
@@ -15,6 +16,14 @@ class Outcome(NamedTuple):
     problem: str | None
     seconds: float
     section: str
+    is_skipped: bool = False  # the problem is then the reason
+    is_outdated: bool = False
+
+    @property
+    def verdict(self):
+        if self.is_skipped:
+            return f"skipped: {self.problem}"
+        return (self.problem or "passed") + (", before the source changed" * self.is_outdated)
 
 
 def table(header, rows):
@@ -82,15 +91,24 @@ def collectives(output):
     return table(header, rows)
 
 
-def shared_collectives(output):
-    caution = (
-        "The ranks share one GPU and talk through sockets, so these times say nothing of speed."
-    )
-    return f"{caution}\n\n{collectives(output)}"
+def versus_ddp(output):
+    """Raises unless both have trained the same model."""
+    rows = []
+    for row in map(json.loads, re.findall(r"(?m)^\{.*\}$", output)):
+        stock, ours = row["losses"]
+        # Under autocast, a gradient's last bit changes how later weights are rounded.
+        if not abs(ours - stock) < 10 * _LOSS_TOLERANCE:
+            raise ValueError(f"the loss is {ours}, and stock DDP's is {stock}")
+        ratio = row["ours"] / row["stock"]
+        times = (f"{row[way] * 1e3:.2f}" for way in ("stock", "ours"))
+        rows.append([row["model"], *times, f"{ratio:.3f}", verdict(ratio <= STEP_TARGET)])
+    if not rows:
+        raise ValueError("nothing was measured")
+    return table(["model", "stock DDP's ms", "our ms", "over stock DDP", "target"], rows)
 
 
 def document(heading, outcomes):
-    rows = [[each.name, each.problem or "passed", f"{each.seconds:.0f}"] for each in outcomes]
+    rows = [[each.name, each.verdict, f"{each.seconds:.0f}"] for each in outcomes]
     sections = [f"## {each.name}\n\n{each.section}" for each in outcomes if each.section]
     # The summary comes last, where a terminal leaves it in view.
     summary = ["## Summary", heading, table(["step", "outcome", "seconds"], rows)]

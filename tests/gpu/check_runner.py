@@ -1,9 +1,7 @@
 """Runs the GPU check's steps, each within its time, and finds out where a step hangs."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
-import itertools
 import os
 import signal
 import socket
@@ -11,16 +9,12 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import check_report
-import psutil
-import torch
+from check_needs import ROOT, lack_of
 from check_report import Outcome
-from on_device import sharing_environment
+from sharing import sharing_environment
 
-ROOT = Path(__file__).resolve().parents[2]
-_STEPS_AT_ONCE = 6
 _SECONDS_FOR_STACKS = 3
 # SIGABRT then prints every thread's stack, and NCCL says what went wrong.
 _DIAGNOSTICS = {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
@@ -34,41 +28,65 @@ class Step:
     # Turns the standard output into the report's section. Without it, the end of the log is shown.
     render: Callable[[str], str] | None = None
     ranks: int = 0  # copies to start as one job
+    needs: tuple[str, ...] = ()  # packages and tools
     hides_sharing: bool = True  # from NCCL, if its ranks have to share a GPU
-    is_needed: bool = False  # by all later steps
-    shares_the_gpu: bool = False  # may run beside its neighbours that do too
+    needs_gpu: bool = False  # the stand-in will not do
 
 
-def run_steps(steps, heading, report, seconds):
-    """Returns whether all passed. The report is rewritten after each step."""
-    deadline, outcomes, obstacle = time.monotonic() + seconds, [], None
-    report.parent.mkdir(parents=True, exist_ok=True)
+class Runner:
+    """One step at a time, so that none takes another's time on the GPU."""
 
-    def run(step):
-        left = deadline - time.monotonic()
-        if obstacle is None and left >= 1:
-            return _run_step(step, min(step.seconds, left))
-        return Outcome(step.name, f"not run: {obstacle or 'no time was left'}", 0, "")
+    def __init__(self, steps, progress, heading, report, deadline, gpus):
+        self._steps, self._progress, self._gpus = steps, progress, gpus
+        self._heading, self._report, self._deadline = heading, report, deadline
 
-    with concurrent.futures.ThreadPoolExecutor(_STEPS_AT_ONCE) as pool:
-        for _, neighbours in itertools.groupby(steps, lambda step: step.shares_the_gpu or step):
-            together = list(neighbours)
-            for step, outcome in zip(together, pool.map(run, together), strict=True):
-                if step.is_needed and outcome.problem:
-                    obstacle = obstacle or f"{step.name} failed"
-                print(f"{step.name}: {outcome.problem or 'passed'}", flush=True)
-                outcomes.append(outcome)
-                report.write_text(check_report.document(heading, outcomes))
-    return not any(outcome.problem for outcome in outcomes)
+    def unfinished(self, steps):
+        """Those that never ran, those that failed, and then those that passed on other source."""
+
+        def urgency(step):
+            outcome = self._progress.outcome_of(step.name)
+            if outcome is None or outcome.is_skipped:
+                return 3
+            return 2 if outcome.problem else int(outcome.is_outdated)
+
+        return sorted(filter(urgency, steps), key=urgency, reverse=True)
+
+    def run(self, step):
+        """Returns whether it passed. One that the deadline cuts short is left for the next call."""
+        lacks = ["it needs a GPU"] if step.needs_gpu and not self._gpus else []
+        lacks += filter(None, map(lack_of, step.needs))
+        seconds = min(step.seconds, self._deadline - time.monotonic())
+        if lacks:
+            outcome = Outcome(step.name, ", and ".join(lacks), 0, "", is_skipped=True)
+        elif seconds < 1:
+            return False
+        else:
+            outcome = _run_step(step, seconds, self._gpus)
+            if outcome.problem and seconds < step.seconds and time.monotonic() > self._deadline:
+                outcome = outcome._replace(problem="this call's time ran out", is_skipped=True)
+        print(f"{step.name}: {outcome.verdict}", flush=True)
+        self._progress.add(outcome)
+        self.write_report()
+        return outcome.problem is None
+
+    def write_report(self):
+        """Returns whether no step has failed."""
+        outcomes = [
+            self._progress.outcome_of(step.name)
+            or Outcome(step.name, "it has not had its turn", 0, "", is_skipped=True)
+            for step in self._steps
+        ]
+        self._report.write_text(check_report.document(self._heading, outcomes))
+        return not any(each.problem and not each.is_skipped for each in outcomes)
 
 
-def _run_step(step, seconds):
+def _run_step(step, seconds, gpus):
     start = time.monotonic()
     with (
         tempfile.TemporaryFile("w+") as output,
         tempfile.TemporaryFile("a+", errors="replace") as log,
     ):
-        problem = _execute(step, seconds, output, log)
+        problem = _execute(step, seconds, gpus, output, log)
         output.seek(0)
         log.seek(0)
         printed, logged = output.read(), log.read()
@@ -81,11 +99,11 @@ def _run_step(step, seconds):
     return Outcome(step.name, problem, time.monotonic() - start, section)
 
 
-def _execute(step, seconds, output, log):
+def _execute(step, seconds, gpus, output, log):
     """Returns what went wrong, or None."""
     deadline, processes = time.monotonic() + seconds, []
     try:
-        for extra in _rank_environments(step) if step.ranks else [{}]:
+        for extra in _rank_environments(step, gpus) if step.ranks else [{}]:
             processes.append(
                 subprocess.Popen(
                     step.command,
@@ -112,6 +130,10 @@ def _execute(step, seconds, output, log):
 
 def _dump_stacks(leaders, log):
     """All are stopped first, or one rank's end would free the others from where they hang."""
+    if lack_of("psutil"):
+        return
+    import psutil  # only now, since it may have been carried here
+
     for leader in leaders:
         os.killpg(leader.pid, signal.SIGSTOP)
     for leader in map(psutil.Process, (each.pid for each in leaders)):
@@ -128,7 +150,7 @@ def _dump_stacks(leaders, log):
                     time.sleep(0.02)
 
 
-def _rank_environments(step):
+def _rank_environments(step, gpus):
     ranks = step.ranks
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -141,7 +163,7 @@ def _rank_environments(step):
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
     }
-    shares = step.hides_sharing and ranks > torch.cuda.device_count()
+    shares = step.hides_sharing and 0 < gpus < ranks
     return [
         job
         | {"RANK": str(rank), "LOCAL_RANK": str(rank)}

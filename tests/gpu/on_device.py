@@ -1,4 +1,7 @@
-"""Runs one test body on CPU tensors everywhere, and on CUDA tensors where there is a GPU."""
+"""Runs one test body on CPU tensors everywhere, and on CUDA tensors where there is a GPU.
+
+On the stand-in the tensors are the CPU's, but Bucketline takes them for a GPU's.
+"""
 
 import functools
 import itertools
@@ -10,37 +13,33 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from sharing import sharing_environment
 
+from bucketline import _streams
 from bucketline._comm.gpu import Gpu
+from cuda_build import needs_nvcc
+from python_on_stand_in import share_a_gpu
 from ranks import run_ranks
 
 _GPUS = torch.cuda.device_count()
 _ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(_GPUS == 0, reason="needs a GPU")]
 
-each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=_ON_GPU)])
-gpu_only = pytest.mark.parametrize("kind", [pytest.param("cuda", marks=_ON_GPU)])
-each_device_and_size = pytest.mark.parametrize(
-    ("kind", "world_size"),
-    [
-        ("cpu", 3),
-        *(pytest.param("cuda", size, marks=_ON_GPU) for size in sorted({2, 3, max(_GPUS, 3)})),
-    ],
+_ON_STAND_IN = [pytest.mark.stand_in, needs_nvcc]
+_KINDS = ["cpu", pytest.param("cuda", marks=_ON_GPU)]
+_SIZES = [
+    ("cpu", 3),
+    *(pytest.param("cuda", size, marks=_ON_GPU) for size in sorted({2, 3, max(_GPUS, 3)})),
+]
+
+each_device = pytest.mark.parametrize("kind", _KINDS)
+each_device_or_stand_in = pytest.mark.parametrize(
+    "kind", [*_KINDS, pytest.param("stand-in", marks=_ON_STAND_IN)]
 )
-
-
-def sharing_environment(rank):
-    """NCCL lets ranks share a GPU only if they seem to be on different hosts."""
-    return {
-        "LOCAL_RANK": "0",
-        "LOCAL_WORLD_SIZE": "1",
-        "GROUP_RANK": str(rank),
-        "NCCL_HOSTID": f"rank{rank}",
-        "NCCL_NET": "Socket",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_P2P_DISABLE": "1",
-        "NCCL_SHM_DISABLE": "1",
-    }
+gpu_only = pytest.mark.parametrize("kind", [pytest.param("cuda", marks=_ON_GPU)])
+each_device_and_size = pytest.mark.parametrize(("kind", "world_size"), _SIZES)
+each_device_and_size_or_stand_in = pytest.mark.parametrize(
+    ("kind", "world_size"), [*_SIZES, pytest.param("stand-in", 2, marks=_ON_STAND_IN)]
+)
 
 
 def run_on(kind, world_size, *bodies, gpu_backend="cpu:gloo,cuda:nccl", **options):
@@ -50,7 +49,9 @@ def run_on(kind, world_size, *bodies, gpu_backend="cpu:gloo,cuda:nccl", **option
 
 
 def _main(kind, bodies):
-    device, rank = torch.device(kind), dist.get_rank()
+    device, rank = torch.device("cpu"), dist.get_rank()
+    if kind == "stand-in":
+        share_a_gpu()
     if kind == "cuda":
         if dist.get_world_size() > torch.cuda.device_count():
             os.environ.update(sharing_environment(rank))
@@ -87,8 +88,36 @@ def delay(device, cycles=20_000_000):
         torch.cuda._sleep(cycles)
 
 
-def die_slowly(device):
-    """Leaves the other ranks the time to queue a whole step."""
-    torch.get_device_module(device).synchronize()
-    time.sleep(1.5 if device.type == "cuda" else 0)
+def streams_of(device):
+    """`torch.cuda`, or what takes its place."""
+    return _streams.cuda if _streams.is_gpu(device) else torch.cpu
+
+
+def assert_host_runs_ahead(device, step):
+    """The device must still be asleep when the host has ended `step()`.
+
+    A host that waits for it fails however long it sleeps, and one that is only slow does not.
+    """
+    for cycles in (400_000_000, 4_000_000_000, 40_000_000_000):
+        delay(device, cycles)
+        woken = _streams.mark(device)
+        step()
+        late = torch.tensor(float(woken.query()), device=device)
+        dist.all_reduce(late)
+        if not late.item():
+            return
+    raise AssertionError("the host has waited for the device")
+
+
+def await_true(condition):
+    deadline = time.monotonic() + 100
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+
+
+def die_once(device, condition):
+    if _streams.is_gpu(device):
+        _streams.current(device).synchronize()
+    await_true(condition)
     os.kill(os.getpid(), signal.SIGKILL)

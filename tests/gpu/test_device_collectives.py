@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 import torch
@@ -140,6 +141,7 @@ def _lanes_on_a_side_stream(comm, device):
 
 
 def _results(device):
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"  # for the second lane
     with Communicator(timeout=60) as comm:
         for check in (_every_collective, _every_dtype, _averages, _bits_of_the_host, _halves):
             check(comm, device)

@@ -1,13 +1,13 @@
 """A rank is killed while the others' hosts are ahead of their devices."""
 
 import contextlib
-import time
 
 import pytest
 import torch.distributed as dist
-from on_device import die_slowly, each_device, run_on
+from on_device import await_true, die_once, each_device_or_stand_in, run_on
 
 import bucketline
+from bucketline import _streams
 from hook.harness import Mlp, batch, hooked, seeded, train
 
 
@@ -20,17 +20,23 @@ def _lose_rank_1(device):
     ddp = hooked(seeded(Mlp).to(device))
     inputs = batch(0).to(device)
     train(ddp, 3, lambda model, _: model(inputs).sum())
+    # Only a real device lets the host go on while a stream waits.
+    runs_ahead, store = device.type == "cuda", dist.group.WORLD.get_group_store()
     if dist.get_rank() == 1:
-        die_slowly(device)
-    with names_rank_1() if device.type == "cpu" else contextlib.nullcontext():
+        others = dist.get_world_size() - 1
+        die_once(device, lambda: not runs_ahead or store.add("queued", 0) == others)
+    on_stand_in = contextlib.suppress(bucketline.PeerError)
+    on_gpu = contextlib.nullcontext() if runs_ahead else on_stand_in
+    with on_gpu if _streams.is_gpu(device) else names_rank_1():
         train(ddp, 1, lambda model, _: model(inputs).sum())
+    store.add("queued", 1)
     return ddp, inputs
 
 
 def _saving_raises(device):
     ddp, _ = _lose_rank_1(device)
     state = bucketline.state_of(ddp)
-    if device.type == "cpu":
+    if not _streams.is_gpu(device):
         state.close()
         return
     for save in (ddp.module.state_dict, ddp.state_dict, state.flush, state.state_dict):
@@ -43,12 +49,12 @@ def _saving_raises(device):
 
 def _forward_raises(device):
     ddp, inputs = _lose_rank_1(device)
-    time.sleep(4 if device.type == "cuda" else 0)
+    await_true(bucketline.state_of(ddp)._hook.context._dispatcher.failure)
     with names_rank_1():
         ddp(inputs)
 
 
-@each_device
+@each_device_or_stand_in
 @pytest.mark.parametrize("body", [_saving_raises, _forward_raises])
 def test_a_killed_rank_is_named(kind, body):
     run_on(kind, 3, body, victims=[1])

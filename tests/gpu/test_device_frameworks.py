@@ -1,24 +1,25 @@
 """Lightning and the Transformers Trainer, on either device."""
 
 import functools
-import importlib.util
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from on_device import die_slowly, each_device, run_on
+from check_needs import lack_of
+from on_device import die_once, each_device_or_stand_in, run_on
 
 import bucketline
+from bucketline import _streams
 from integrations.frameworks import Regression, act_as_if_under_torchrun, examples
 
 
-def _on_rank_1_die_in_step(number, device, module):
+def _on_rank_1_die_in_step(number, device, module, last_saved):
     passes = iter(range(1, 1000))
 
     def count(*_):
         if dist.get_rank() == 1 and next(passes) == number:
-            die_slowly(device)
+            die_once(device, last_saved.exists)
 
     module.register_forward_pre_hook(count)
 
@@ -59,7 +60,7 @@ def _lightning(folder, device):
             checkpoint = {"weights": [each.detach() for each in self.parameters()]}
             self.trainer.strategy.save_checkpoint(checkpoint, folder / f"{self.global_step}.ckpt")
 
-    _on_rank_1_die_in_step(4, device, (doomed := Saving()).model)
+    _on_rank_1_die_in_step(4, device, (doomed := Saving()).model, folder / "3.ckpt")
     with pytest.raises(bucketline.PeerError, match="rank 1"):
         fit(BucketlineStrategy(), doomed, save_top_k=0)
     assert sorted(file.name for file in folder.glob("*.ckpt")) == ["1.ckpt", "2.ckpt", "3.ckpt"]
@@ -79,6 +80,8 @@ def _transformers(folder, device):
             learning_rate=1e-3,
             use_cpu=device.type == "cpu",
             disable_tqdm=True,
+            # On a GPU, DDP's own all-reduce for that would meet the dead rank before we raise.
+            ddp_find_unused_parameters=not _streams.is_gpu(device),
         )
         trainer = Trainer(model, arguments, train_dataset=examples(56))
         state = attach(trainer) if with_hook else None
@@ -89,17 +92,18 @@ def _transformers(folder, device):
     act_as_if_under_torchrun()
     torch.testing.assert_close(train(Regression(), True), train(Regression(), False))
 
-    _on_rank_1_die_in_step(4, device, doomed := Regression())
+    _on_rank_1_die_in_step(4, device, doomed := Regression(), folder / "2" / "checkpoint-2")
     with pytest.raises(bucketline.PeerError, match="rank 1"):
         train(doomed, True, save_steps=2)
     assert [each.name for each in (folder / "2").glob("checkpoint-*")] == ["checkpoint-2"]
 
 
-@each_device
+@each_device_or_stand_in
 @pytest.mark.parametrize(
-    ("package", "body"), [("lightning", _lightning), ("transformers", _transformers)]
+    ("packages", "body"),
+    [(["lightning"], _lightning), (["transformers", "accelerate"], _transformers)],
 )
-def test_trains_like_ddp_and_saves_no_spoilt_step(kind, package, body, tmp_path):
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"needs {package}")
+def test_trains_like_ddp_and_saves_no_spoilt_step(kind, packages, body, tmp_path):
+    for lack in filter(None, map(lack_of, packages)):
+        pytest.skip(lack)
     run_on(kind, 2, functools.partial(body, tmp_path), gpu_backend="nccl", victims=[1])

@@ -1,5 +1,7 @@
 """Training on a GPU that is nearly full. Nothing else may use it meanwhile."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from on_device import gpu_only, run_on
@@ -12,6 +14,7 @@ _LEFT_FREE = 96 << 20
 
 
 def _on_a_full_card(device):
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"  # so that only memory keeps lane 1 out
     # 192 MiB of gradients in one group, which is more than the fusion buffer holds.
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12))).to(device)

@@ -4,9 +4,19 @@ import functools
 import math
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
-from on_device import delay, each_device, each_device_and_size, gpu_only, run_on
+from on_device import (
+    assert_host_runs_ahead,
+    delay,
+    each_device,
+    each_device_and_size_or_stand_in,
+    each_device_or_stand_in,
+    gpu_only,
+    run_on,
+    streams_of,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -77,7 +87,7 @@ def _plain(device):
 
 
 def _on_a_side_stream(device):
-    backend = torch.get_device_module(device)
+    backend = streams_of(device)
     with backend.stream(backend.Stream()):
         assert_close(*_train_both(device, Mlp, plan="wfbp", algorithm="ring"))
 
@@ -110,12 +120,12 @@ def _an_overflow_leaves_no_trace(device):
         assert all(error(each) <= 4 / 254 for each in history[4 + staleness :])
 
 
-@each_device_and_size
+@each_device_and_size_or_stand_in
 def test_trains_like_stock_ddp(kind, world_size):
     run_on(kind, world_size, _plain, _on_a_side_stream, _with_sync_batch_norm)
 
 
-@each_device
+@each_device_or_stand_in
 def test_compression_and_staleness(kind):
     run_on(kind, 2, _compressed_and_stale, _stale, _an_overflow_leaves_no_trace)
 
@@ -135,41 +145,39 @@ def test_under_torch_compile(kind):
 
 
 def _runs_ahead(device):
-    """The device is still asleep when the host has ended the step."""
     inputs = batch(0).to(device)
     for options in ({}, {"compression": "int8"}, {"compression": "int8", "staleness": 1}):
         ddp = hooked(seeded(Mlp).to(device), plan="single", warmup_steps=2, **options)
-        optimizer, waited = sgd(ddp), []
-        for number in range(20):
-            # The hook reads its timings at step 5, and compares them from step 15 on.
-            delay(device, 400_000_000 if number >= STEPS else 0)
-            (woken := torch.cuda.Event()).record()
+        optimizer = sgd(ddp)
+
+        def take_step(ddp=ddp, optimizer=optimizer):
             optimizer.zero_grad()
             ddp(inputs).square().mean().backward()
             optimizer.step()
-            waited.append(woken.query())
-        assert not any(waited[STEPS:]), (options, waited)
+
+        # The hook reads its timings at step 5, and compares them from step 15 on.
+        for number in range(20):
+            assert_host_runs_ahead(device, take_step) if number >= STEPS else take_step()
         bucketline.state_of(ddp).close()
-
-
-def _ordered_launches(device):
-    hooked(Mlp().to(device))
-    assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
 
 
 @gpu_only
 def test_with_only_nccl_the_host_runs_ahead_of_the_device(kind):
-    run_on(kind, 2, _ordered_launches, _runs_ahead, gpu_backend="nccl")
+    run_on(kind, 2, _runs_ahead, gpu_backend="nccl")
 
 
-def _too_late_to_order_launches(device):
-    dist.all_reduce(torch.ones(1, device=device))
-    for options, lanes in (({}, 1), ({"lanes": 2}, 2)):
-        ddp = hooked(Mlp().to(device), **options)
-        assert bucketline.state_of(ddp)._hook.tuner.lanes == lanes
-    assert "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ
+def _lanes(has_launched, device):
+    if has_launched:
+        dist.all_reduce(torch.ones(1, device=device))
+    ddp = hooked(seeded(Mlp).to(device), lanes=2, plan="asc-wfbp")
+    is_bound = "NCCL_LAUNCH_ORDER_IMPLICIT" in os.environ
+    assert not (is_bound and has_launched)
+    assert bucketline.state_of(ddp)._hook.tuner.lanes == 1 + is_bound
+    train(ddp, STEPS, functools.partial(_loss, device))
+    assert_same_on_all_ranks([weight.cpu() for weight in ddp.parameters()])
 
 
 @gpu_only
-def test_one_lane_where_nccl_has_already_launched(kind):
-    run_on(kind, 2, _too_late_to_order_launches)
+@pytest.mark.parametrize("has_launched", [False, True])
+def test_two_lanes_unless_nccl_has_already_launched(kind, has_launched):
+    run_on(kind, 2, functools.partial(_lanes, has_launched))

@@ -5,25 +5,33 @@ import io
 import json
 import re
 import sys
+import time
+from pathlib import Path
 
+import check_needs
+import check_progress
 import check_report
 import check_transports
 import pytest
 import torch
 import torch.distributed as dist
 import transport_bench
-from check import bench_steps, chosen, example_step, shared_pytest_steps
-from check_runner import Step, run_steps
+from check import Steps, chosen
+from check_needs import lack_of
+from check_progress import Progress
+from check_runner import Runner, Step
 
 from cuda_build import PROGRAMS, needs_nvcc
 from python_on_stand_in import share_a_gpu
 from ranks import run_ranks
 
 
-def _run(steps, folder, seconds=120):
-    return run_steps(steps, "No GPU", folder / "report.md", seconds), (
-        folder / "report.md"
-    ).read_text()
+def _run(steps, folder, seconds=200, machine="No GPU"):
+    progress, report = Progress(machine, [folder], [folder]), folder / "report.md"
+    runner = Runner(steps, progress, machine, report, time.monotonic() + seconds, gpus=0)
+    for step in runner.unfinished(steps):
+        runner.run(step)
+    return runner.write_report(), report.read_text()
 
 
 def _python(name, code, seconds=30, **options):
@@ -37,8 +45,6 @@ def test_reports_every_way_to_fail_and_goes_on(tmp_path):
         Step("is missing", 1, [tmp_path / "nothing"]),
         _python("babbles", "print('words')", render=check_report.kernels),
         _python("works", "print('all is well')"),
-        _python("build", "raise SystemExit(3)", is_needed=True),
-        _python("depends on it", ""),
     ]
     passed, report = _run(steps, tmp_path)
     assert not passed
@@ -49,16 +55,60 @@ def test_reports_every_way_to_fail_and_goes_on(tmp_path):
         "| is missing | [Errno 2]",
         "| babbles | bad output",
         "| works | passed |",
-        "| depends on it | not run: build failed |",
     ):
         assert words in report
 
 
-def test_ends_in_time(tmp_path):
-    steps = [_python("slow", "import time; time.sleep(60)"), _python("late", "")]
-    passed, report = _run(steps, tmp_path, seconds=1.4)
-    assert not passed
-    assert "| late | not run: no time was left |" in report
+def test_a_step_that_lacks_something_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setitem(check_needs._LOWEST, "numpy", "99")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    needs = {"a": ("no-such-package",), "b": ("numpy",), "c": ("compute-sanitizer",)}
+    steps = [_python(name, "raise SystemExit(1)", needs=each) for name, each in needs.items()]
+    passed, report = _run(steps, tmp_path)
+    assert passed and not lack_of("msgspec")
+    assert "| a | skipped: no-such-package is not installed |" in report
+    assert re.search(r"\| b \| skipped: numpy \S+ is older than 99 \|", report)
+    assert "| c | skipped: compute-sanitizer is not on PATH |" in report
+
+
+def test_a_second_call_goes_on_where_the_first_stopped(tmp_path):
+    log = tmp_path / "log"
+
+    def logging(name, status=0):
+        return _python(
+            name, f"print('{name}', file=open('{log}', 'a')); raise SystemExit({status})"
+        )
+
+    steps = [logging("passes"), logging("fails", 1), logging("slow"), logging("late")]
+    _run(steps[:2], tmp_path)
+    slow = _python("slow", "import time; time.sleep(60)")
+    _, report = _run([steps[0], slow, steps[3]], tmp_path, seconds=1.4)
+    assert "| slow | skipped: this call's time ran out |" in report
+    assert "| late | skipped: it has not had its turn |" in report
+    _, report = _run(steps, tmp_path)
+    assert report.count("| passed |") == 3
+    assert log.read_text().split() == ["passes", "fails", "slow", "late", "fails"]
+
+    _, report = _run(steps, tmp_path, seconds=0, machine="as if the source had changed")
+    assert "| passes | passed, before the source changed |" in report
+    _run(steps, tmp_path, machine="as if the source had changed")
+    assert log.read_text().split()[5:] == ["fails", "passes", "slow", "late"]
+
+
+def test_a_build_goes_along_to_another_machine_until_its_source_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(check_progress, "ROOT", tmp_path)
+    source, program, carried = (tmp_path / name for name in ("CMakeLists.txt", "program", "carry"))
+    source.write_text("first")
+    program.write_text("built")
+    program.chmod(0o755)
+    Progress("H100", [], [tmp_path / "work", carried]).keep_build([program])
+    program.unlink()
+    assert not Progress("A100", [carried], [tmp_path / "out"]).restore_build()
+    assert Progress("H100", [carried], [tmp_path / "out"]).restore_build()
+    assert (program.read_text(), program.stat().st_mode & 0o777) == ("built", 0o755)
+    assert Progress("H100", [tmp_path / "out"], [tmp_path / "out"]).restore_build()
+    source.write_text("second")
+    assert not Progress("H100", [carried], [tmp_path / "out"]).restore_build()
 
 
 def test_a_hang_gives_each_ranks_stack_and_nccls_warnings(tmp_path):
@@ -79,25 +129,18 @@ stuck()
     assert other.startswith(" rank 1") and "in stuck" in other
 
 
-def test_steps_that_share_the_gpu_do_not_wait_for_each_other(tmp_path):
-    waits = f"import os, time\nwhile not os.path.exists('{tmp_path}/sign'): time.sleep(0.01)"
-    steps = [
-        _python("waits", waits, shares_the_gpu=True),
-        _python("signs", f"open('{tmp_path}/sign', 'w')", shares_the_gpu=True),
-    ]
-    assert _run(steps, tmp_path)[0]
-
-
-def test_chosen_steps_come_with_the_build():
-    steps = [_python(name, "", is_needed=name == "build") for name in ("build", "a-1", "a-2", "b")]
-    assert [step.name for step in chosen(steps, ["a-*"])] == ["build", "a-1", "a-2"]
-    with pytest.raises(ValueError, match="no step is called 'c'; there are build, a-1"):
+def test_steps_are_chosen_by_name():
+    steps = [_python(name, "") for name in ("a-1", "a-2", "b")]
+    assert [step.name for step in chosen(steps, ["a-*"])] == ["a-1", "a-2"]
+    with pytest.raises(ValueError, match="no step is called 'c'; there are a-1, a-2"):
         chosen(steps, ["b", "c"])
 
 
-def test_the_device_tests_are_found():
-    names = {step.name for step in shared_pytest_steps()}
-    assert {"collectives", "training"} < names and names.isdisjoint({"memory", "peers"})
+def test_training_comes_first_and_no_file_of_tests_is_left_out():
+    steps = Steps(gpus=8).by_worth()
+    assert [step.name for step in steps[:3]] == ["example", "versus-ddp-8", "versus-ddp-1"]
+    commands = " ".join(str(word) for step in steps for word in step.command)
+    assert all(file.name in commands for file in Path(__file__).parent.glob("test_device_*.py"))
 
 
 @pytest.mark.parametrize(
@@ -135,17 +178,28 @@ def test_transport_benchmark():
     run_ranks(2, share_a_gpu, _measure_transports)
 
 
-def test_the_example_must_reach_stock_ddps_loss(tmp_path):
-    small = ["--steps", "3", "--width", "8", "--layers", "1", "--gpu-transport", "peer"]
-    small += ["--overlap-forward"]
-    passed, report = _run([example_step("example", *small, hides_sharing=False)], tmp_path)
+@needs_nvcc
+def test_the_example_reaches_stock_ddps_loss_on_the_stand_in(tmp_path):
+    passed, report = _run([Steps(gpus=0).example("example")], tmp_path)
     assert passed, report
     with pytest.raises(ValueError, match="the loss is nan"):
         check_report.example(re.sub(r"(?m)^(Bucketline +\S+ ms +)\S+$", r"\1nan", report))
 
 
+@needs_nvcc
+def test_the_race_with_stock_ddp(tmp_path):
+    passed, report = _run([Steps(gpus=0).versus_ddp(2)], tmp_path)
+    assert passed, report
+    assert len(re.findall(r"\| bound by [\w ]+ (\| [\d.]+ ){3}\| (met|MISSED)", report)) == 2
+    line = '{"model": "m", "stock": 1, "ours": %s, "losses": [2, %s]}'
+    assert "met" in check_report.versus_ddp(line % (1.009, 2))
+    assert "MISSED" in check_report.versus_ddp(line % (1.011, 2))
+    with pytest.raises(ValueError, match="the loss is 3"):
+        check_report.versus_ddp(line % (1, 3))
+
+
 def test_collective_benchmark(tmp_path):
-    steps = bench_steps("cpu", 2, ["-b", "4K", "-e", "4K"], shared=True)
+    steps = Steps(gpus=0).benches("cpu", 2, ["-b", "4K", "-e", "4K"])
     passed, report = _run(steps[:1], tmp_path)
     assert passed, report
     assert "say nothing of speed" in report

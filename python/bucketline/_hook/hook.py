@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from bucketline import _options
+from bucketline import _options, _streams
 from bucketline._comm.context import Context
 from bucketline._errors import Error
 from bucketline._hook.backward import Backward
@@ -52,8 +52,9 @@ class Hook:
     def __init__(
         self, module: DdpModule, settings: Settings, process_group: dist.ProcessGroup | None
     ) -> None:
+        most = settings.most_lanes if settings.asks_for_lanes or not module.is_on_gpu else 1
         # Stale gradients keep the plan's lanes busy, so control messages get one of their own.
-        lanes = min(settings.most_lanes, _options.MAX_LANES - settings.staleness)
+        lanes = min(most, _options.MAX_LANES - settings.staleness)
         self.context = Context(
             process_group or module.process_group,
             lanes=lanes + settings.staleness,
@@ -81,7 +82,9 @@ class Hook:
         self.layout: Layout = ()
         self._landmarks = Landmarks(self.recorder, module.dense)
         self.gauge = gauge = JobGauge(self._control, self.recorder, settings, module)
-        self.tuner = Tuner(gauge, settings, module.device.type, gauge.open_lanes(lanes))
+        self.tuner = Tuner(
+            gauge, settings, _streams.kind_of(module.device), gauge.open_lanes(lanes)
+        )
 
     @property
     def objection_to_deferring(self) -> str | None:

@@ -139,6 +139,13 @@ class Settings:
         return self.lanes or _USUAL_LANES
 
     @property
+    def asks_for_lanes(self) -> bool:
+        """Only then does a GPU get several: each takes memory, and binds NCCL's launch order."""
+        if self.lanes is not None:
+            return self.lanes > 1
+        return self.plan == "asc-wfbp" if isinstance(self.plan, str) else self.plan.plan.lanes > 1
+
+    @property
     def scales_loss(self) -> bool:
         return self.grad_scaler is not None and self.grad_scaler.is_enabled()
 

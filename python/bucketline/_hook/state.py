@@ -84,8 +84,10 @@ class HookState:
             timeout=timeout,
         )
         self._reset(settings, process_group)
-        # Now, since DDP's own set-up is usually NCCL's first use.
-        bind_launch_order()
+        # Now, since DDP's own set-up is usually NCCL's first use. But not if gradients travel
+        # during forward, since DDP's broadcast of the buffers would then wait for them.
+        if settings.asks_for_lanes and not (settings.overlap_forward or settings.staleness):
+            bind_launch_order()
 
     def report(self) -> Report:
         """The plan and how it is doing. Print it, or read its fields."""

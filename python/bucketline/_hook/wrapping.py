@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from bucketline import _streams
 from bucketline._hook import without_ddp
 from bucketline._hook.ddp import discovery
 from bucketline._hook.state import HookState, comm_hook
@@ -23,7 +24,7 @@ _LISTED_OPTIONS = ", ".join(sorted(_HOOK_OPTIONS))
 
 
 def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
-    """A stock DDP module with fine buckets and the hook. All ranks call this together.
+    """A stock DDP module with the hook, and buckets that suit it. All ranks call this together.
 
     It takes the options of `HookState` and the keyword arguments of DDP.
     """
@@ -35,6 +36,8 @@ def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
         raise TypeError(without_ddp.NOT_FOR_FSDP)
     for_hook, for_ddp = split_options(options)
     state = HookState(**for_hook)
+    device = next((each.device for each in module.parameters()), torch.device("cpu"))
+    for_ddp.setdefault("bucket_cap_mb", bucket_cap_mb(state, device))
     ddp = DistributedDataParallel(module, **for_ddp)
     register(ddp, state)
     return ddp
@@ -80,10 +83,22 @@ def new_state(options: Mapping[str, Any]) -> HookState:
     return HookState(**options)
 
 
+def bucket_cap_mb(state: HookState, device: torch.device) -> float | None:
+    """For a user who has chosen none. None stands for DDP's own.
+
+    A GPU's step can be bound by the host's launches, and then every further bucket slows it. So
+    only the options that live on fine buckets get them there.
+    """
+    settings = state._settings
+    is_named_plan = isinstance(settings.plan, str) and settings.plan != "auto"
+    is_coarse = _streams.is_gpu(device) and not (settings.overlap_forward or is_named_plan)
+    return None if is_coarse else FINE_BUCKET_CAP_MB
+
+
 def split_options(
     options: Mapping[str, Any], *passed_through: type
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The hook's options, and those for DDP with fine buckets unless they say otherwise.
+    """The hook's options, and those for DDP.
 
     The classes that these are `passed_through` on their way to DDP may take some too.
     """
@@ -96,9 +111,9 @@ def split_options(
             f"{' or '.join(taker.__name__ for taker in takers)} nor one of the hook's options: "
             f"{_LISTED_OPTIONS}"
         )
-    cap = others.get("bucket_cap_mb")
-    # A cap of no bytes crashes some versions of DDP, and one byte means the same.
-    others["bucket_cap_mb"] = FINE_BUCKET_CAP_MB if cap is None else max(cap, 2**-20)
+    if (cap := others.pop("bucket_cap_mb", None)) is not None:
+        # A cap of no bytes crashes some versions of DDP, and one byte means the same.
+        others["bucket_cap_mb"] = max(cap, 2**-20)
     return {name: options[name] for name in options.keys() & _HOOK_OPTIONS}, others
 
 

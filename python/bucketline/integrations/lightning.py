@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketline._hook import HookState, attach, without_ddp
-from bucketline._hook.wrapping import split_options
+from bucketline._hook.wrapping import bucket_cap_mb, split_options
 from bucketline._options import check_timeout
 
 __all__ = ["BucketlineStrategy"]
@@ -41,6 +41,8 @@ class BucketlineStrategy(DDPStrategy):
 
     # DDPStrategy's own place for registering hooks does nothing on CPUs.
     def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
+        cap = bucket_cap_mb(HookState(**self._hook_options), self.root_device)
+        self._ddp_kwargs.setdefault("bucket_cap_mb", cap)
         ddp = super()._setup_model(model)
         scaler = getattr(self.precision_plugin, "scaler", None)
         self._hook_state = attach(ddp, **{"grad_scaler": scaler, **self._hook_options})

@@ -9,13 +9,13 @@ from transformers import Trainer, TrainerCallback
 
 from bucketline._hook import HookState, without_ddp
 from bucketline._hook.ddp.discovery import registered_states, uncompiled
-from bucketline._hook.wrapping import FINE_BUCKET_CAP_MB, new_state, register
+from bucketline._hook.wrapping import bucket_cap_mb, new_state, register
 
 __all__ = ["attach"]
 
 
 def attach(trainer: Trainer, **options: Any) -> HookState:
-    """Gives the trainer fine buckets and the hook, whose state goes into its checkpoints.
+    """Gives the trainer the hook, whose state goes into its checkpoints.
 
     It takes the options of `bucketline.HookState`. On one process, training stays as it is.
     """
@@ -29,11 +29,12 @@ def attach(trainer: Trainer, **options: Any) -> HookState:
     callback = _Callback(trainer, options)
     trainer.add_callback(callback)
     if trainer.args.ddp_bucket_cap_mb is None:
+        cap = bucket_cap_mb(callback.hook_state, trainer.args.device)
         # A hyperparameter search makes a new accelerator from the arguments, for each trial.
-        vars(trainer.args).update(ddp_bucket_cap_mb=FINE_BUCKET_CAP_MB)
+        vars(trainer.args).update(ddp_bucket_cap_mb=cap)
         # Before Transformers 5.3 there is no handler until train() makes it from the arguments.
         if trainer.accelerator.ddp_handler is not None:
-            trainer.accelerator.ddp_handler.bucket_cap_mb = FINE_BUCKET_CAP_MB
+            trainer.accelerator.ddp_handler.bucket_cap_mb = cap
     return callback.hook_state
 
 

@@ -72,9 +72,9 @@ void load_kernel_in_next_launch(int device) {
   machine().device(device).loads_in_next_launch = true;
 }
 
-void let_host_follow_streams() {
+void let_host_follow_streams(bool follows) {
   const auto lock = machine().lock();
-  machine().host_follows_streams = true;
+  machine().host_follows_streams = follows;
   machine().seconds_to_deadlock = 200;  // a stream may wait for another process that is slow
 }
 

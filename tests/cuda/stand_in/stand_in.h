@@ -106,7 +106,7 @@ void break_network(int device, bool reports);
 // NCCL's next launch first loads a kernel, and so holds the context's lock until the device drains.
 void load_kernel_in_next_launch(int device);
 // Torch computes on CPU tensors at once, so the host has to wait wherever one of its streams does.
-void let_host_follow_streams();
+void let_host_follow_streams(bool follows);
 void set_capturing(int device, bool capturing);
 // From now on the device has only this much more to allocate, for NCCL's communicators too.
 void limit_memory(int device, size_t free_bytes);

@@ -21,6 +21,8 @@ import torch
 from torch._C._distributed_c10d import GradBucket
 from torch.autograd import Variable
 
+from bucketline import _streams
+
 _FUTURES_AT_ONCE = 32
 
 # A hook's place in that order: a number that grows as hooks connect. Those that have yet to connect
@@ -32,8 +34,7 @@ class HeldFuture(torch.futures.Future[torch.Tensor]):
     """A future that the training thread itself completes, and so must never block on."""
 
     def __init__(self, device: torch.device, finish: Callable[[], None] | None = None) -> None:
-        # Without its device, a future would not make DDP's stream wait for the result.
-        super().__init__(devices=[device] if device.type == "cuda" else None)
+        super().__init__(devices=_streams.devices_of_future(device))
         self._device = device
         self._followers: list[tuple[Callable[[Any], Any], HeldFuture]] = []
         self.finish = finish  # completes it now, if that is possible

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from bucketline import _streams
+
 # What `now` returns. Only the clock that made it can read it.
 Mark = Any
 
@@ -36,22 +38,20 @@ class _CudaClock:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def now(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+    def now(self) -> _streams.Event:
+        return _streams.mark(self._device)
 
-    def has_reached(self, mark: torch.cuda.Event) -> bool:
+    def has_reached(self, mark: _streams.Event) -> bool:
         return bool(mark.query())
 
-    def reach(self, mark: torch.cuda.Event) -> None:
+    def reach(self, mark: _streams.Event) -> None:
         mark.synchronize()
 
-    def seconds(self, earlier: torch.cuda.Event, later: torch.cuda.Event) -> float:
+    def seconds(self, earlier: _streams.Event, later: _streams.Event) -> float:
         earlier.synchronize()
         later.synchronize()
         return float(earlier.elapsed_time(later)) / 1e3
 
 
 def clock_for(device: torch.device) -> Clock:
-    return _CudaClock(device) if device.type == "cuda" else _HostClock()
+    return _CudaClock(device) if _streams.is_gpu(device) else _HostClock()

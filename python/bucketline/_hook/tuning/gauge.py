@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -53,9 +54,15 @@ class JobGauge:
             return lanes
         gradient_bytes = sum(each.nbytes for each in self._module.dense)
         warm_up(context, self._module.device, gradient_bytes, settings)
-        is_wanted = settings.lanes is not None or settings.plan != "auto"
-        own = lanes if is_wanted or context.gpu.orders_launches else 1
-        return int(self._control.combine([own], "min")[0])
+        granted = int(
+            self._control.combine([lanes if context.gpu.orders_launches else 1], "min")[0]
+        )
+        if granted < lanes:
+            logging.getLogger("bucketline").warning(
+                "the plan keeps to one lane, since several could deadlock unless all ranks start "
+                "with NCCL_LAUNCH_ORDER_IMPLICIT=1"
+            )
+        return granted
 
     def time_workload(self, workload: Workload, steps: int) -> Workload | None:
         """The step as the slowest rank runs it.

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from bucketline import _options
+from bucketline import _options, _streams
 from bucketline._comm.context import Context
 from bucketline._hook.control import Control
 from bucketline._hook.settings import Settings
@@ -28,7 +28,11 @@ _FEW_BYTES = 1 << 18
 
 
 def _largest_size(gradient_bytes: int, device: torch.device) -> int:
-    return min(max(gradient_bytes, _LARGEST_AT_LEAST), _LARGEST_AT_MOST[device.type]) // 8 * 8
+    return (
+        min(max(gradient_bytes, _LARGEST_AT_LEAST), _LARGEST_AT_MOST[_streams.kind_of(device)])
+        // 8
+        * 8
+    )
 
 
 def warm_up(
@@ -42,8 +46,6 @@ def warm_up(
     algorithm = dataclasses.replace(settings).only_algorithm(context.hosts) or "auto"
     if settings.compression is not None:
         context.run("all_reduce", scratch[:SMALLEST], op="sum")  # as overflow flags are
-    if algorithm == "auto" and _options.has_levels(context.world_size, len(set(context.hosts))):
-        context.run("all_reduce", scratch, algorithm=_options.HIERARCHICAL)  # as the probe will
 
     def run_each_size(name: str) -> None:
         count, codec = len(scratch), settings.compression
@@ -52,8 +54,13 @@ def warm_up(
             count //= GROWTH**2
 
     run_each_size(algorithm)
-    if algorithm == "auto" and context.gpu.path != "nccl" and context.gpu.nccl_serves:
-        run_each_size("nccl")  # which the probe races against the peer transport
+    context.reduce_in_place(packs_below=0)  # DDP cuts the same buckets on all ranks
+    if algorithm == "auto" and context.gpu.path != "nccl":
+        # The probe races these two against the other algorithms of the peer transport.
+        if _options.has_levels(context.world_size, len(set(context.hosts))):
+            context.run("all_reduce", scratch, algorithm=_options.HIERARCHICAL)
+        if context.gpu.nccl_serves:
+            run_each_size("nccl")
     context.await_gpu()
 
 
@@ -86,7 +93,7 @@ def probe(
     algorithms = (
         [only_algorithm]
         if only_algorithm
-        else _candidates(context, device.type, largest, has_levels)
+        else _candidates(context, _streams.kind_of(device), largest, has_levels)
     )
 
     # What training will use comes first and gets the most time, as its curve has to go furthest.
@@ -98,7 +105,7 @@ def probe(
     if sending >= second_lane_from:
         interference = stopwatch.two_at_once(algorithms[0], compression, until=0.7 * _BUDGET)
     submit = stopwatch.submitting(algorithms[0])
-    is_on_host = device.type == "cpu"
+    is_on_host = _streams.kind_of(device) == "cpu"
     another = [context.favourite_algorithm(largest)] if tries_another and is_on_host else []
     others = [name for name in (*algorithms, *another) if name not in curves]
     for left, name in zip(range(len(others), 0, -1), others, strict=True):
@@ -122,8 +129,8 @@ def probe(
         interference,
         submit,
         hosts=hosts if has_levels else None,
-        device=device.type,
-        copy_per_byte=stopwatch.copying() if is_on_host else 0.0,
+        device=_streams.kind_of(device),
+        copy_per_byte=stopwatch.copying(),
     )
 
 
@@ -137,7 +144,7 @@ def _candidates(context: Context, device: str, size: int, has_levels: bool) -> l
         )
     if context.gpu.path == "nccl":
         # The others would cost device memory for their connections, and NCCL's own is the faster.
-        return ["nccl", *hierarchical]
+        return ["nccl"]
     first, *others = dict.fromkeys([*hierarchical, "ring", *_options.FLAT_ALGORITHMS])
     # NCCL comes second, so that it is timed even if the budget runs out.
     return [first, *(["nccl"] if context.gpu.nccl_serves else []), *others]

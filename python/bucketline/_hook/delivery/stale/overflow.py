@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from bucketline import _streams
+
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -12,7 +14,7 @@ def overflows(buffers: Sequence[torch.Tensor], compression: str | None = None) -
     filled = [each for each in buffers if each.numel()]
     if not filled:
         return torch.tensor(False, device="cpu")
-    if not filled[0].is_cpu:
+    if _streams.is_gpu(filled[0].device):
         extremes = list(torch._foreach_norm(filled, torch.inf))  # in few launches
     elif compression == "fp16":
         extremes = [end for each in filled for end in torch.aminmax(each)]
