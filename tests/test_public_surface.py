@@ -45,6 +45,7 @@ def test_methods_and_fields():
     assert public(dir(state.report())) == {
         *("steps", "plan", "groups", "predicted_step_ms", "measured_step_ms", "exposed_ms"),
         *("collectives_per_step", "bytes_per_step", "bottleneck", "step_ms_with", "slow_ranks"),
+        "wire_bytes_per_step",
     }
     assert dataclasses.asdict(state.report()).keys() == public(dir(state.report()))
     fields = {field.name for field in dataclasses.fields(GroupReport)}

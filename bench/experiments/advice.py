@@ -70,7 +70,7 @@ def _settings() -> list[_Setting]:
 def _train(setting: _Setting, seconds: float, **changes: Any) -> tuple[float, dict[str, float]]:
     """Rank 0's step in ms, and its advice."""
     model = setting.make(dist.get_rank())
-    ddp = bucketline.wrap(model, init_sync=False, **setting.options | changes)
+    ddp = bucketline.wrap(model, init_sync=False, lossless=False, **setting.options | changes)
     gc.collect()
     last_warmup = [[model.step(ddp) for _ in range(_WARMUP)][-1]]
     dist.broadcast_object_list(last_warmup)

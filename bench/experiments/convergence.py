@@ -107,7 +107,7 @@ def _fully_sharded(model: nn.Module) -> nn.Module:
 
 def _race_rows() -> list[Row]:
     # The model is so small that the usual buckets would leave the planner little choice.
-    wrap = partial(bucketline.wrap, bucket_cap_mb=0.02)
+    wrap = partial(bucketline.wrap, bucket_cap_mb=0.02, lossless=False)
     ways = {
         "Stock DDP": DistributedDataParallel,
         "DDP with buckets of 0.1 MiB": partial(DistributedDataParallel, bucket_cap_mb=0.1),

@@ -46,7 +46,8 @@ class Way:
 
 
 def ours(**options: Any) -> Way:
-    return Way("bucketline", options)
+    """Without lossless coding, since made-up gradients would pack far better than real ones."""
+    return Way("bucketline", {"lossless": False, **options})
 
 
 class Trainee(Protocol):

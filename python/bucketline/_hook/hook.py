@@ -60,6 +60,7 @@ class Hook:
             lanes=lanes + settings.staleness,
             transport=settings.transport,
             gpu_transport=settings.gpu_transport,
+            lossless=settings.lossless,
             timeout=settings.timeout,
             agree_on=settings.to_agree_on(),
         )
@@ -291,6 +292,8 @@ class Hook:
             # Nothing more is sent until the new buckets are all known, and planned for.
             backward.follows_layout = False
             contents = self._module.contents(arrival.parameters)
+        if self.tuner.is_profiling:
+            self.gauge.weigh(contents, arrival.buffer)
         backward.layout.append(contents)
         backward.buffers.append(arrival.buffer)
         backward.outgoing.append(self._delivery.outgoing(backward))
@@ -318,7 +321,7 @@ class Hook:
         self._backward = None
         self.steps += 1
         self._landmarks.follow(self.layout, is_profiling=self.tuner.is_profiling)
-        self.recorder.end_step(backward.step)
+        self.recorder.end_step(backward.step, self.context.wire_bytes())
 
     def _take_plan(self) -> None:
         self._group_ending_at = {group.buckets[-1]: group for group in self.tuner.plan.groups}

@@ -1,5 +1,6 @@
 """Gathers a hook's report."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -44,6 +45,11 @@ class Reporter:
             prediction = diagnosis.blaming_buckets(prediction, advice)
         if prediction or has_settled or is_held:
             bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)
+        sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]
+        # The median passes over a step in which the probe ran.
+        wire, unpacked = (
+            statistics.median_low(sent) if sent and hook.gauge.sees_the_wire else (None, None)
+        )
         report = Report(
             steps=hook.steps,
             plan=plan.name,
@@ -53,11 +59,12 @@ class Reporter:
             exposed_ms=exposed * 1e3 if measured else None,
             collectives_per_step=ran[-1].collectives if ran else len(plan.groups),
             bytes_per_step=_planning.bytes_sent(plan, buckets),
+            wire_bytes_per_step=wire,
             bottleneck=bottleneck,
             step_ms_with={each.arguments: each.step * 1e3 for each in advice},
             slow_ranks=tuple(each.rank for each in stragglers.named),
         )
-        rows = summary_rows(report, has_settled)
+        rows = summary_rows(report, has_settled, unpacked)
         if stragglers.named and not is_held:
             rows.append(("straggler", describe(stragglers.named)))
         if self._settings.overlap_forward and has_settled:

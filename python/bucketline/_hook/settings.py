@@ -33,6 +33,7 @@ class Settings:
     timeout: float | None  # None follows the process group
     gpu_transport: str = "auto"
     overlap_forward: bool = False
+    lossless: bool | str = "auto"
 
     @staticmethod
     def checked(**given: object) -> "Settings":
@@ -49,6 +50,7 @@ class Settings:
             plan=_check_plan(given["plan"]),
             algorithm=algorithm,
             compression=compression,
+            lossless=_options.check_lossless(given["lossless"]),
             error_feedback=compression == "int8" if error_feedback is None else error_feedback,
             staleness=_options.check_integer("staleness", given["staleness"], 0, 1),
             warmup_steps=_options.check_integer("warmup_steps", given["warmup_steps"], 0),

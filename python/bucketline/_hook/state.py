@@ -51,6 +51,7 @@ class HookState:
         *,
         plan: str | os.PathLike[str] = "auto",
         algorithm: str = "auto",
+        lossless: bool | str = "auto",
         compression: str | None = None,
         error_feedback: bool | None = None,
         overlap_forward: bool = False,
@@ -71,6 +72,7 @@ class HookState:
         settings = Settings.checked(
             plan=plan,
             algorithm=algorithm,
+            lossless=lossless,
             compression=compression,
             error_feedback=error_feedback,
             overlap_forward=overlap_forward,

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from bucketline import _text
+from bucketline._comm.packing import packed_bytes
 from bucketline._comm.rendezvous import machine
 from bucketline._planning.formats.trace_file import Layer, save_layers
 from bucketline._tracing.passes import Pass, Runner
@@ -28,8 +29,9 @@ def record_trace(
 ) -> None:
     """Writes when each parameter of `model` is used and its gradient is ready, as a CSV file.
 
-    `step()` runs one forward and one backward pass, and is called ten times. The gradients, the
-    buffers and torch's random state are left as they were.
+    `step()` runs one forward and one backward pass, and is called ten times. The last call's
+    gradients tell what lossless coding would save. The gradients, the buffers and torch's random
+    state are left as they were.
     """
     _check(model, step, Path(path))
     device = _device_of(model)
@@ -39,7 +41,8 @@ def record_trace(
             runner.timed()
         timed = [runner.timed() for _ in range(_TIMED)]
         first_uses = [runner.first_uses() for _ in range(_WATCHED)]
-    save_layers(_layers(model, timed, first_uses), _described(device), path)
+        layers = _layers(model, timed, first_uses)
+    save_layers(layers, _described(device), path)
 
 
 def _check(model: object, step: object, path: Path) -> None:
@@ -110,8 +113,15 @@ def _layers(
     for name, *seconds in zip(names, forwards[1:], backwards[1:], strict=True):
         size = timed[-1].sparse_bytes.get(name, parameters[name].nbytes)
         dtype = str(parameters[name].dtype).removeprefix("torch.")
-        layers.append(Layer(name, seconds[0], seconds[1], size, dtype))
+        layers.append(Layer(name, seconds[0], seconds[1], size, dtype, _packed(parameters[name])))
     return layers
+
+
+def _packed(parameter: nn.Parameter) -> int | None:
+    """DDP sends zeros for an unused parameter, and a sparse gradient over its process group."""
+    if parameter.grad is None:
+        return 0
+    return None if parameter.grad.is_sparse else packed_bytes(parameter.grad)
 
 
 def _median(name: str, passes: Sequence[dict[str, float]]) -> float | None:

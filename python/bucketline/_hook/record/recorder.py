@@ -79,6 +79,8 @@ class StepRecord:
     submitting: float = 0.0  # the training thread's time in starting all-reduces
     processor: float = 0.0  # that thread's processor time in backward, on the host
     collectives: int = 0
+    wire_bytes: int = 0  # to other hosts
+    unpacked_bytes: int = 0  # the same, without lossless coding
     transfers: list[Transfer] = field(default_factory=list)
 
     @property
@@ -96,6 +98,7 @@ class Recorder:
         self._ready_by_parameter: dict[int, Mark] = {}
         self._is_in_forward = False
         self._processor_at_turn = 0.0
+        self._sent = (0, 0)
         self.deferral = Deferral()  # of the coming step
         self.optimizers: set[type] = set()
         # Whether a step has had several passes, or its backward pass inside forward.
@@ -156,7 +159,10 @@ class Recorder:
         if step.passes:
             step.processor = time.thread_time() - self._processor_at_turn
 
-    def end_step(self, step: StepRecord) -> None:
+    def end_step(self, step: StepRecord, sent: tuple[int, int]) -> None:
+        """`sent` has the wire's bytes and the unpacked ones, since the hook connected."""
+        step.wire_bytes, step.unpacked_bytes = sent[0] - self._sent[0], sent[1] - self._sent[1]
+        self._sent = sent
         step.end = self._start = self.clock.now()
         self.steps.append(step)
 

@@ -28,6 +28,7 @@ class Report:
     exposed_ms: float | None = None
     collectives_per_step: int = 0
     bytes_per_step: int = 0
+    wire_bytes_per_step: int | None = None
     bottleneck: str | None = None
     step_ms_with: Mapping[str, float] = field(default_factory=dict)
     slow_ranks: tuple[int, ...] = ()

@@ -9,7 +9,8 @@ from bucketline._hook.record.report import GroupReport, Report, Row
 _MOST_GROUPS_SHOWN = 12
 
 
-def summary_rows(report: Report, has_settled: bool) -> list[Row]:
+def summary_rows(report: Report, has_settled: bool, unpacked_bytes: int | None) -> list[Row]:
+    """`unpacked_bytes` is what the wire would carry without lossless coding."""
     lanes = _text.count(len({group.lane for group in report.groups}), "lane")
     plan = f"{report.plan}: {_text.count(len(report.groups), 'group')} on {lanes}"
     if not has_settled and report.predicted_step_ms is None:
@@ -25,6 +26,11 @@ def summary_rows(report: Report, has_settled: bool) -> list[Row]:
     if report.exposed_ms is not None:
         rows.append(("exposed", f"{_ms(report.exposed_ms)} a step spent waiting for gradients"))
     rows.append(("sent", f"{_text.size(report.bytes_per_step)} a step, in {collectives}"))
+    if report.wire_bytes_per_step and unpacked_bytes:
+        wire = f"{_text.size(report.wire_bytes_per_step)} a step to other hosts"
+        if (gain := unpacked_bytes / report.wire_bytes_per_step) >= 1.005:
+            wire += f", {gain:.2f} times fewer bytes than without lossless coding"
+        rows.append(("wire", wire))
     rows.append(("bottleneck", report.bottleneck or ""))
     return [row for row in rows if row[1]]
 

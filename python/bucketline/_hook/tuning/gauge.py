@@ -7,7 +7,11 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
+import torch
+
+from bucketline._comm.packing import packed_bytes
 from bucketline._hook.control import Control
+from bucketline._hook.ddp.layout import Contents
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.record.clock import Clock
 from bucketline._hook.record.common_clock import CommonClock
@@ -39,6 +43,7 @@ class JobGauge:
         self._settings = settings
         self._module = module
         self._alone: list[StepRecord] = []  # steps in which sending and compute took turns
+        self._packed: dict[str, int] = {}  # by name, since the workload was last timed
         self.ranks = control.context.world_size
         self.hosts = control.context.hosts
         rank, locations = control.context.rank, control.context.locations
@@ -46,6 +51,21 @@ class JobGauge:
         self.common_clock = CommonClock(rank)
         for _ in range(_MESSAGES_TO_SET_THE_CLOCK):
             self._ask([])()
+
+    @property
+    def sees_the_wire(self) -> bool:
+        """Whether gradients leave a host only through our own channels, and not through NCCL."""
+        return not self._module.is_on_gpu
+
+    def weigh(self, contents: Contents, buffer: torch.Tensor) -> None:
+        """Notes how well a bucket packs, once for each profile. It must not have been sent yet."""
+        if contents.names[0] not in self._packed and self._may_pack:
+            sizes = map(packed_bytes, contents.slices(buffer))
+            self._packed.update(zip(contents.names, sizes, strict=True))
+
+    @property
+    def _may_pack(self) -> bool:
+        return self.sees_the_wire and self._settings.lossless is not False
 
     def open_lanes(self, lanes: int) -> int:
         """Returns how many a plan may use. On a GPU lane 0 takes its memory now, while it can."""
@@ -81,7 +101,9 @@ class JobGauge:
         # Moments marked on different streams of a GPU need not be in order.
         rest, forward_end, backward_start, *ready = itertools.accumulate(moments, max)
         buckets = tuple(
-            dataclasses.replace(self._with_own_times(bucket, at, whole), ready=end - backward_start)
+            dataclasses.replace(
+                self._with_own_figures(bucket, at, whole), ready=end - backward_start
+            )
             for at, (bucket, end) in enumerate(zip(workload.buckets, ready, strict=True))
         )
         timed = Workload(
@@ -94,8 +116,8 @@ class JobGauge:
         )
         return self._with_first_uses(timed) if self._settings.overlap_forward else timed
 
-    def _with_own_times(self, bucket: Bucket, index: int, steps: Sequence[StepRecord]) -> Bucket:
-        """Of its parameters, on this rank. They tell what smaller buckets would gain."""
+    def _with_own_figures(self, bucket: Bucket, index: int, steps: Sequence[StepRecord]) -> Bucket:
+        """Of its parameters, on this rank. Their times tell what smaller buckets would gain."""
         seconds, parameters = self._recorder.clock.seconds, []
         for each in bucket.parameters:
             key = id(self._module.parameters[each.name])
@@ -105,7 +127,8 @@ class JobGauge:
                 if key in step.ready_by_parameter
             ]
             early = statistics.median(times) if times else None
-            parameters.append(dataclasses.replace(each, early=early))
+            packed = self._packed.pop(each.name, None)
+            parameters.append(dataclasses.replace(each, early=early, packed=packed))
         return dataclasses.replace(bucket, parameters=tuple(parameters))
 
     def _with_first_uses(self, workload: Workload) -> Workload:
@@ -130,7 +153,7 @@ class JobGauge:
 
     def time_network(self, workload: Workload, second_lane_from: float) -> Network:
         is_apart = self._settings.sends_parameters_apart
-        return probe(
+        network = probe(
             self._control,
             self._module.device,
             gradient_bytes=workload.bytes,
@@ -142,6 +165,7 @@ class JobGauge:
             codecs_from=workload.compute * _NEGLIGIBLE_SENDING,
             tries_another=self._settings.forgoes_other_algorithms,
         )
+        return dataclasses.replace(network, packs=self._may_pack and len(set(self.hosts)) > 1)
 
     def has_spare_core(self) -> bool:
         """Whether the training threads of all ranks leave half a core free in backward."""
