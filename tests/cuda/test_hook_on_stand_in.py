@@ -14,6 +14,8 @@ import torch.distributed as dist
 import bucketline
 from bucketline import _streams
 from bucketline._comm import launch_order
+from bucketline._hook.control import Control
+from bucketline._hook.tuning.stopwatch import Stopwatch
 from cuda_build import needs_nvcc
 from hook.harness import Mlp, assert_close, batch, gradients, hooked, train
 from python_on_stand_in import (
@@ -217,6 +219,30 @@ def _runs_ahead(comm, options):
 @pytest.mark.parametrize("options", [{}, {"compression": "int8"}, {"staleness": 1}])
 def test_the_host_runs_ahead_of_the_device(options):
     run_on_stand_in(2, functools.partial(_runs_ahead, options=options))
+
+
+def _chooses_packing(comm):
+    """Packing gains below 256 KiB a tensor, by this clock."""
+    keep_stream_order()
+    context, limits = comm._context, []
+    comm.all_reduce(torch.ones(1))
+    stopwatch = Stopwatch(Control(context, 0), torch.device("cpu"), 8 << 20, 1, 1, budget=100)
+
+    def seconds(call, _expected):
+        size = call.args[1][0].nbytes
+        return 0.5 if size < limits[-1] and size < 256 << 10 else 1.0
+
+    with (
+        mock.patch.object(context, "reduce_in_place", limits.append),
+        mock.patch.object(stopwatch, "_time", seconds),
+    ):
+        stopwatch.choose_packing(until=100)
+    return limits[-1]
+
+
+@needs_nvcc
+def test_small_tensors_are_packed_where_that_measures_faster():
+    assert run_on_stand_in(2, _chooses_packing) == [128 << 10] * 2
 
 
 def _records_a_trace(path):

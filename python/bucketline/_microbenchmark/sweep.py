@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline._comm.communicator import Communicator
+from bucketline._comm.launch_order import bind_launch_order
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.case import SHARDED, Buffers, Case
 from bucketline._microbenchmark.contenders import Call, bucketline_call, torch_call
@@ -51,6 +52,8 @@ def measure(
     ) as comm:
         backend, ways = "gloo", {}
         if sweep.device == "cuda":
+            if sweep.lanes > 1:
+                bind_launch_order()
             gpu = gpu_paths.connect(comm, device)
             backend, ways = "nccl" if gpu.nccl_serves else "gloo", {"gpu_path": gpu.path}
             ways |= {"torch_backend": backend} if sweep.compare else {}

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from bucketline._planning import Network, group_costs, predict
+from bucketline._planning import Curve, Network, group_costs, predict
 from bucketline._planning.model import halves
+from bucketline._planning.model.encoding import with_encoding
 from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.simulator.bounds import bounds
 from bucketline._planning.simulator.simulation import Simulation
@@ -29,8 +30,9 @@ APART = plan([0], [1])
 
 @pytest.fixture(autouse=True)
 def free_bookkeeping(monkeypatch):
-    for name in ("TENSOR_COST", "GROUP_COST", "NORM_COST_PER_BYTE"):
+    for name in ("TENSOR_COST", "GROUP_COST"):
         monkeypatch.setattr(halves, name, 0.0)
+    monkeypatch.setattr("bucketline._planning.model.network.CPU_PASS_PER_BYTE", 0.0)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +59,21 @@ def test_a_deferred_update_no_longer_hides_its_own_all_gather():
 
 
 def test_deferring_costs_the_training_thread(monkeypatch):
-    for name, seconds in (("TENSOR_COST", 0.1), ("GROUP_COST", 0.2), ("NORM_COST_PER_BYTE", 0.01)):
+    for name, seconds in (("TENSOR_COST", 0.1), ("GROUP_COST", 0.2)):
         monkeypatch.setattr(halves, name, seconds)
-    assert step_of(MODEL, LINK, deferring(APART, (1, 0))) == approx(11 + 0.1 + 0.2 + 0.01 * 40 / 4)
+    link = dataclasses.replace(LINK, copy_per_byte=0.01)
+    assert step_of(MODEL, link, deferring(APART, (1, 0))) == approx(11 + 0.1 + 0.2 + 0.01 * 40 / 4)
+
+
+def test_a_gpus_norms_and_codecs_are_priced_by_its_memory():
+    def prices(copy_per_byte):
+        free = {"direct": Curve((1, 1 << 20), (0.0, 0.0))}
+        gpu = Network(4, free, device="cuda", copy_per_byte=copy_per_byte)
+        halved = halves.costed_groups(deferring(APART, (1, 0)), MODEL, gpu)[0].halves
+        return halved.norms, with_encoding(free["direct"], "fp16", gpu)(1 << 20)
+
+    assert prices(2e-12) == approx((2e-12 * 40 / 4, 4 * 2e-12 * (2 << 20)), rel=1e-6, abs=0)
+    assert prices(0) == prices(1e-12)
 
 
 def test_a_half_has_half_the_hops_but_at_least_one_exchange():

@@ -96,6 +96,8 @@ def probe(
         else _candidates(context, _streams.kind_of(device), largest, has_levels)
     )
 
+    if "nccl" in algorithms:
+        stopwatch.choose_packing(until=0.15 * _BUDGET)
     # What training will use comes first and gets the most time, as its curve has to go furthest.
     stopwatch.has_error_feedback = error_feedback
     first = stopwatch.curve(algorithms[0], compression, until=0.45 * _BUDGET)

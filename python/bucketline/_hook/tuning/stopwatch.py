@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
+from bucketline import _streams
 from bucketline._hook.control import Control
 from bucketline._planning import Curve, Interference, encoded_bytes
 
@@ -15,6 +17,8 @@ SMALLEST = 1 << 10
 GROWTH = 4
 _FALLEN_BEHIND = 1.3
 _SUSPICIOUS = 1.03
+_TENSORS_IN_A_GROUP = 8
+_WORTH_PACKING = 0.95  # it also takes the memory's bandwidth from the backward pass
 _NO_CLEAR_GAIN = 1.8  # two transfers in the time of so many
 NO_GAIN_FROM_LANES = Interference(startups=2, transfers=2)
 
@@ -34,6 +38,7 @@ class Stopwatch:
         self._scratch = torch.ones(largest // 4, dtype=torch.float32, device=device)
         self._gradient_bytes, self._tensors = max(gradient_bytes, 1), tensors
         self._alone: dict[int, float] = {}  # the latest curve, by the bytes before compression
+        self._is_on_gpu = _streams.is_gpu(device)
         self._budget = budget
         self._start = time.monotonic()
         self.elapsed = 0.0
@@ -90,6 +95,22 @@ class Stopwatch:
             if alone[size] > _SAMPLE:
                 repeat_if_above(size, min(alone.values()) + alone[largest] / largest * size)
 
+    def choose_packing(self, until: float) -> None:
+        """Has the GPU pack a group's tensors for NCCL, up to the size at which that still gains."""
+
+        def time_group(size: int, packs_below: int) -> float:
+            tensors = self._scratch[: _TENSORS_IN_A_GROUP * size // 4].chunk(_TENSORS_IN_A_GROUP)
+            call = partial(self._context.run, "all_reduce", tensors, op="avg", algorithm="nccl")
+            self._context.reduce_in_place(packs_below)
+            return self._time(call, self._warm_up(call))
+
+        size, packs_below = SMALLEST * GROWTH**2, 0
+        while _TENSORS_IN_A_GROUP * size <= self._scratch.nbytes and self.elapsed < until:
+            if time_group(size, 2 * size) > _WORTH_PACKING * time_group(size, 0):
+                break
+            size, packs_below = GROWTH * size, 2 * size
+        self._context.reduce_in_place(packs_below)
+
     def two_at_once(self, algorithm: str, compression: str | None, until: float) -> Interference:
         """Compares two all-reduces on two lanes with one, at sizes of the latest curve."""
         affordable = [
@@ -129,18 +150,19 @@ class Stopwatch:
     def copying(self) -> float:
         """For a byte."""
         source, target = self._scratch.view(2, -1)
-        seconds = min(self._mean_time(lambda: target.copy_(source), 1) for _ in range(3))
+        repeats = 16 if self._is_on_gpu else 1  # there one copy is as short as the wait for it
+        seconds = min(self._mean_time(lambda: target.copy_(source), repeats) for _ in range(3))
         return self._agree(seconds / source.nbytes)
 
     def _call(
         self, size: int, algorithm: str, compression: str | None, lanes: int = 1
-    ) -> Callable[[], None]:
-        # A GPU has to pack a group of several tensors, and must be timed doing so.
+    ) -> Callable[[], object]:
+        # On a GPU each tensor of a group costs time of its own.
         pieces = min(math.ceil(self._tensors * size / self._gradient_bytes), self._tensors)
         parts = self._scratch[: lanes * (size // 4)].view(lanes, -1)
         groups = [part.tensor_split(max(pieces, 1)) for part in parts]
         # A GPU's memory is too dear, and too fast for the rounding errors to matter.
-        feeds_back = self.has_error_feedback and compression and parts.is_cpu
+        feeds_back = self.has_error_feedback and compression and not self._is_on_gpu
         errors = [list(map(torch.zeros_like, each)) if feeds_back else None for each in groups]
 
         def call() -> None:
@@ -164,11 +186,11 @@ class Stopwatch:
 
         return call
 
-    def _warm_up(self, call: Callable[[], None]) -> float:
+    def _warm_up(self, call: Callable[[], object]) -> float:
         """A first use connects, and waits for ranks that are late. Returns a bound on the next."""
         return self._agree(self._mean_time(call, 1)) / 2
 
-    def _time(self, call: Callable[[], None], expected: float) -> float:
+    def _time(self, call: Callable[[], object], expected: float) -> float:
         # Calls follow each other closely, or a rate limit's burst would make each look free.
         rounds = 3 if expected < 3 * _SAMPLE else 1
         repeats = min(max(1, int(_SAMPLE / 3 / max(expected, 1e-9))), _MOST_REPEATS)
@@ -185,8 +207,8 @@ class Stopwatch:
         return (time.monotonic() - start) / repeats
 
     def _wait_for_device(self) -> None:
-        if self._scratch.is_cuda:
-            torch.cuda.current_stream(self._scratch.device).synchronize()
+        if self._is_on_gpu:
+            _streams.current(self._scratch.device).synchronize()
 
     def _agree(self, seconds: float) -> float:
         figures = [seconds, time.monotonic() - self._start]

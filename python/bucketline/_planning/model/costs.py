@@ -201,7 +201,7 @@ def _compressing(network: Network, algorithms: Sequence[str] | None) -> str:
 
 
 def _estimated(network: Network, exact: Curve, codec: str) -> Curve:
-    curve = with_encoding(exact, codec, network.device)
+    curve = with_encoding(exact, codec, network)
     if network.spare_core:
         return curve
     # The cores set the pace, and a codec only gives them more to do.

@@ -11,7 +11,6 @@ from bucketline._planning.model.workload import Bucket, Workload
 # About what deferring takes from the training thread of an AMD EPYC, with clipping and SGD.
 TENSOR_COST = 20e-6
 GROUP_COST = 500e-6  # between two layers, when the caches hold none of it
-NORM_COST_PER_BYTE = 1e-10  # of one rank's share
 
 
 def halving_algorithms(network: Network, allowed: Sequence[str] | None = None) -> list[str]:
@@ -57,7 +56,7 @@ class HalfCosts:
             needed=min(workload.forward, *(bucket.needed or 0.0 for bucket in buckets)),
             update=min(workload.update, workload.rest) * size / max(workload.bytes, 1),
             bookkeeping=GROUP_COST + TENSOR_COST * sum(len(each.parameters) for each in buckets),
-            norms=NORM_COST_PER_BYTE * size / self._network.ranks,
+            norms=self._network.pass_per_byte * size / self._network.ranks,
         )
         parts = [scatter, late] if early is None else [scatter, early, late]
         startups, transfers = sum(p.startup for p in parts), sum(p.transfer for p in parts)

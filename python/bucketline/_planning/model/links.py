@@ -79,7 +79,10 @@ def link_network(
     # Within a host, gradients travel as they are. They are taken to be float32.
     codec_curves = {
         name: encoding.with_encoding(
-            fabric.hierarchical_curve(encoding.shrinkage(name)), name, device, 1 / ranks_per_host
+            fabric.hierarchical_curve(encoding.shrinkage(name)),
+            name,
+            Network(ranks, device=device),
+            1 / ranks_per_host,
         )
         for name in CATALOGUE.codecs
     }

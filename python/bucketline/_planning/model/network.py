@@ -8,6 +8,10 @@ from functools import cached_property
 
 from bucketline._options import ALGORITHMS, CODECS, check_at_least, check_choice, has_levels
 
+# Orders of magnitude, for a device on which no copy was timed.
+CPU_PASS_PER_BYTE = 1e-10
+_GPU_PASS_PER_BYTE = 1e-12
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -163,6 +167,13 @@ class Network:
             check_choice("a curve's algorithm", algorithm, ALGORITHMS)
         for codec in self.codec_curves:
             check_choice("a curve's compression", codec, CODECS)
+
+    @property
+    def pass_per_byte(self) -> float:
+        """For one pass over the device's memory."""
+        return self.copy_per_byte or (
+            CPU_PASS_PER_BYTE if self.device == "cpu" else _GPU_PASS_PER_BYTE
+        )
 
     @cached_property
     def exchange(self) -> float:
