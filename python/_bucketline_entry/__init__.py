@@ -6,25 +6,45 @@ bucketline.py can shadow, and loads nothing until a group is made.
 
 import sys
 import warnings
+from typing import Any
 
-NAME = "bucketline"
-
-
-class _Plugins(dict[str, object]):
-    """Once `keys()` lists any plugin, torch 2.13 and older mislabel a "cpu:gloo" group."""
-
-    def keys(self) -> list[str]:  # type: ignore[override]
-        return [name for name in self if name != NAME.upper()]
+_NAME = "bucketline"
 
 
 def register() -> None:
     try:
         dist = sys.modules["torch.distributed"]
-        if dist.is_available() and NAME not in dist.Backend.backend_list:
-            dist.Backend._plugins = _Plugins(dist.Backend._plugins)
-            dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
+        if not dist.is_available() or _NAME in dist.Backend.backend_list:
+            return
+        if sys.modules["torch"].__version__ >= "2.14":
+            _add_plugin(dist.Backend)
+        else:
+            dist.Backend.backend_list.append(_NAME)
+            setattr(dist.Backend, _NAME.upper(), _NameBefore214(_NAME))
     except Exception as error:
-        warnings.warn(f"this torch cannot use the {NAME} backend: {error!r}", stacklevel=1)
+        warnings.warn(f"this torch cannot use the {_NAME} backend: {error!r}", stacklevel=1)
+
+
+class _NameBefore214(str):
+    """`Backend.BUCKETLINE`, which is also what `get_backend` returns."""
+
+    def __get__(self, instance: object, backends: Any) -> str:
+        """Registers on first use, since torch mislabels "cpu:gloo" groups once it has a plugin."""
+        if _NAME not in backends.backend_type_map:
+            backends.backend_type_map[_NAME] = None  # registering reads this attribute again
+            _add_plugin(backends)
+        return self
+
+    def __ne__(self, other: object) -> bool:
+        """Torch's `monitored_barrier` refuses a backend whose name `!= "gloo"`."""
+        return other not in (_NAME, "gloo")
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (_NAME,)
+
+
+def _add_plugin(backends: Any) -> None:
+    backends.register_backend(_NAME, _create_group, extended_api=True, devices=["cpu"])
 
 
 def _create_group(description: object, options: object) -> object:

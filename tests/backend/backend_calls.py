@@ -224,10 +224,6 @@ def use_futures():
 
 def use_functional_collectives():
     group, size = dist.group.WORLD, dist.get_world_size()
-    operators = torch.ops._c10d_functional
-    out = operators.all_gather_into_tensor_out(
-        whole(2), size, group.group_name, out=whole(2 * size)
-    )
     results = [
         functional.all_reduce(whole(3), "sum", group),
         functional.broadcast(whole(3), 1, group),
@@ -237,7 +233,7 @@ def use_functional_collectives():
         *functional.all_reduce_coalesced([whole(2), whole(3)], "sum", group),
         *functional.all_gather_into_tensor_coalesced([whole(2), whole(3)], group),
     ]
-    return [operators.wait_tensor(out), *(result + 0 for result in results)]
+    return [result + 0 for result in results]
 
 
 def use_a_result_that_has_not_been_waited_for():
@@ -246,10 +242,14 @@ def use_a_result_that_has_not_been_waited_for():
 
 
 def use_a_call_that_a_graph_waits_for():
+    """A call that the program has waited for itself must leave torch's list of them."""
     with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(whole(3))
+        dist.all_reduce(whole(3), async_op=True).wait()
         tensor = whole(100_000)
         dist.all_reduce(tensor, async_op=True)
-        return torch.ops._c10d_functional.wait_tensor(tensor).clone()
+        result = torch.ops._c10d_functional.wait_tensor(tensor).clone()
+    return [result, torch._C._distributed_c10d._get_work_registry_size()]
 
 
 def use_fake_tensors():
@@ -267,8 +267,15 @@ def use_a_mode_that_counts():
     return [results, mode.get_total_counts()]
 
 
-def use_the_operators_directly():
-    """Torch's placeholder backend would ignore these sends and receives without an error."""
+def functional_all_gather_with_an_output():
+    size, operators = dist.get_world_size(), torch.ops._c10d_functional
+    name, out = dist.group.WORLD.group_name, whole(2 * size)
+    return operators.wait_tensor(
+        operators.all_gather_into_tensor_out(whole(2), size, name, out=out)
+    )
+
+
+def operators_called_directly():
     (before, following), group = neighbours(), dist.group.WORLD.boxed()
     received = [whole(3), whole(3)]
     works = [
@@ -279,3 +286,7 @@ def use_the_operators_directly():
     for work in works:
         work.wait()
     return received
+
+
+# These reach a backend only through torch's own kernels, which can call Python from 2.14.
+FROM_TORCH_2_14 = [functional_all_gather_with_an_output, operators_called_directly]

@@ -1,5 +1,6 @@
 """Failures under torch.distributed name the rank. The benchmark measures how soon."""
 
+import functools
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from backend_semantics import Image
 from backend_training import init_device_mesh, network, pipeline, sharded, train
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
@@ -172,3 +174,43 @@ def _make_and_destroy_groups():
 
 def test_destroying_a_group_ends_its_calls_and_frees_everything():
     on_backend(_make_and_destroy_groups, world_size=2)
+
+
+def _destroy_while_handling_an_exception():
+    """Rank 1 makes its call only after rank 0 has begun to destroy the group."""
+    for kind in (StopIteration, KeyboardInterrupt, ValueError):
+        group, tensor = dist.new_group(), torch.ones(1)
+        time.sleep(0.1 * dist.get_rank())
+        try:
+            raise kind
+        except kind:
+            work = dist.all_reduce(tensor, group=group, async_op=True)
+            dist.destroy_process_group(group)
+        assert work.wait() and tensor == 2
+
+
+def test_destroying_a_group_in_an_except_block_still_waits():
+    on_backend(_destroy_while_handling_an_exception, world_size=2)
+
+
+def _fail_however_the_call_is_made():
+    ways = [
+        lambda tensor, group: dist.all_reduce(tensor, group=group, async_op=True),
+        lambda tensor, group: dist.all_reduce(
+            tensor.as_subclass(Image), group=group, async_op=True
+        ),
+        lambda tensor, group: group.allreduce(tensor),
+    ]
+    for way in ways:
+        work = way(torch.ones(1 + dist.get_rank()), dist.new_group())
+        future = work.get_future()
+        with pytest.raises(bucketline.MismatchError):
+            work.wait()
+        assert future.done() and work.is_completed() and not work.is_success()
+        for wait in (future.wait, functools.partial(torch.futures.wait_all, [future])):
+            with pytest.raises(RuntimeError, match="the ranks disagree"):
+                wait()
+
+
+def test_a_work_reports_a_failure_however_the_call_was_made():
+    on_backend(_fail_however_the_call_is_made, world_size=2)

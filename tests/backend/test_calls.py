@@ -3,18 +3,24 @@
 from datetime import timedelta
 
 import backend_calls
+import backend_semantics
 import pytest
 import torch
 import torch.distributed as dist
 from backend_calls import after
 from beside_gloo import Comparison, run_all, scenarios_of
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bucketline
-from bucketline._backend import operators
+from bucketline._backend import versions
+from bucketline._backend.group import COLLECTIVES
 from ranks import run_ranks
 
-SCENARIOS = scenarios_of(backend_calls)
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
+SCENARIOS = scenarios_of(backend_calls) | scenarios_of(backend_semantics)
+if HAS_PYTHON_BACKENDS:
+    SCENARIOS |= {scenario.__name__: scenario for scenario in backend_calls.FROM_TORCH_2_14}
 RANKS = 3
 
 
@@ -110,6 +116,12 @@ def bad_arguments():
         (r"cannot split the rows of shape \[2\]", dist.all_to_all_single, own(), own()),
         ("can only be summed", dist.all_reduce, own().to_sparse(), dist.ReduceOp.MAX),
         ("float32", dist.all_reduce, own(), dist.ReduceOp.BAND),
+        (
+            "dense|not supported",
+            dist.broadcast,
+            torch.quantize_per_tensor(own(), 1, 0, torch.qint8),
+            0,
+        ),
         ("one item", dist.group.WORLD.allreduce, [own(), own()]),
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
@@ -126,14 +138,37 @@ def a_communicator_on_top():
     assert comm._context.timeout == 77
 
 
-def gloo_beside_it():
-    """Its calls now pass through our kernels."""
-    gloo = dist.new_group(backend="gloo")
-    assert after(dist.all_reduce, own(), group=gloo).tolist() == [6, 6]
-    assert after(dist.all_reduce, own().to_sparse(), group=gloo).to_dense().tolist() == [6, 6]
-    assert dist.broadcast(own(), 1, gloo, async_op=True).get_future().wait()[0].tolist() == [2, 2]
-    dist.monitored_barrier(gloo)
-    dist.destroy_process_group(gloo)
+def version_counters_of_what_gloo_lacks():
+    uneven, exchanged = [torch.zeros(count) for count in range(RANKS)], [own(), own(), own()]
+    dist.all_gather(uneven, own(dist.get_rank()))
+    dist.all_to_all(exchanged, [own(), own(), own()])
+    assert all(tensor._version > 0 for tensor in uneven + exchanged)
+    raised = backend_semantics.every_way(backend_semantics.raised_versions, ["plain", "mode"])
+    assert all(raised[way, name] == raised["plain", name] for way, name in raised)
+
+
+def tracers_that_record_or_refuse():
+    summed = backend_semantics.summed_twice
+    with pytest.raises(RuntimeError, match="Batching rule not implemented for c10d"):
+        torch.vmap(summed)(own())
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match=r"Tried to trace|functional collectives"):
+            torch.jit.trace(summed, own())
+    for way in ({}, {"tracing_mode": "fake"}, {"pre_dispatch": True}):
+        if HAS_PYTHON_BACKENDS:  # over Gloo, the graph would not wait for the call
+            assert make_fx(summed, **way)(own())(own() * 2).tolist() == [25, 25]
+        else:
+            with pytest.raises(RuntimeError, match="functional collectives, or a newer torch"):
+                make_fx(summed, **way)(own())
+    for scenario in [] if HAS_PYTHON_BACKENDS else backend_calls.FROM_TORCH_2_14:
+        with pytest.raises(RuntimeError, match="Could not retrieve or create the backend"):
+            scenario()
+    averages()
+
+
+def other_devices():
+    with pytest.raises(RuntimeError, match=r"CPU tensors only; got cuda.*new_group"):
+        dist.group.WORLD._get_backend(torch.device("cuda"))
 
 
 BEYOND_GLOO = {
@@ -149,7 +184,9 @@ BEYOND_GLOO = {
         a_wait_that_gives_up,
         bad_arguments,
         a_communicator_on_top,
-        gloo_beside_it,
+        version_counters_of_what_gloo_lacks,
+        tracers_that_record_or_refuse,
+        other_devices,
     )
 }
 
@@ -165,9 +202,9 @@ def test_beyond_gloo(tracebacks, name):
         assert of_a_rank[name] is None, of_a_rank[name]
 
 
-def test_no_operator_of_this_torch_is_left_to_the_placeholder():
+def test_no_operator_of_this_torch_is_unknown():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
     schemas = [getattr(torch.ops.c10d, name[6:]).default._schema for name in names]
     with_a_group = {schema.name[6:] for schema in schemas if "ProcessGroup" in str(schema)}
     assert len(with_a_group) >= 20
-    assert with_a_group <= operators.METHODS.keys()
+    assert set(map(versions.method_for, with_a_group)) <= set(COLLECTIVES)

@@ -1,10 +1,13 @@
 """How torch finds the backend, and which ways to ask for it work."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import _bucketline_entry
+import bucketline
 from ranks import run_python, run_ranks
 
 
@@ -66,9 +69,6 @@ def _sum_of_ones(group=None):
 def _ask_in_several_ways(path):
     for backend in ("bucketline", "BUCKETLINE", "cpu:bucketline"):
         assert _sum_of_ones(dist.new_group(backend=backend)) == 2
-    for backend in ("cpu:bucketline,cuda:nccl", "cuda:gloo,cpu:bucketline", "cuda:bucketline"):
-        with pytest.raises(ValueError, match=f"{backend}.*CPU tensors only.*new_group"):
-            dist.new_group(backend=backend)
     with pytest.raises(ValueError, match="takes no pg_options"):
         dist.new_group(backend="bucketline", pg_options=object())
 
@@ -81,5 +81,34 @@ def _ask_in_several_ways(path):
     dist.destroy_process_group()
 
 
-def test_names_stores_and_mixed_strings(tmp_path):
+def test_names_and_stores(tmp_path):
     run_ranks(2, _ask_in_several_ways, str(tmp_path / "store"))
+
+
+def _use_mixed_groups():
+    cuda = torch.device("cuda")
+    for backend in ("cpu:bucketline,cuda:gloo", "cuda:gloo,cpu:bucketline"):
+        group = dist.new_group(backend=backend)
+        gc.collect()
+        assert _sum_of_ones(group) == 2
+        assert group._get_backend(torch.device("cpu")).name() == "bucketline"
+        if torch.__version__ >= "2.14":
+            assert group._get_backend(cuda).name() == "gloo"
+            assert _sum_of_ones(dist.split_group(group, [[0], [1]])) == 1
+        else:
+            with pytest.raises(RuntimeError, match=r"from torch 2.14.*new_group"):
+                group._get_backend(cuda)
+        with bucketline.Communicator(group) as comm:
+            comm.barrier()
+        with pytest.raises(bucketline.MismatchError):
+            dist.all_reduce(torch.ones(1 + dist.get_rank()), group=group)
+        dist.destroy_process_group(group)
+    if torch.__version__ >= "2.14":
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        assert _sum_of_ones(dist.new_group(backend="cpu:bucketline,cuda:gloo")) == 2
+        with pytest.raises(ValueError, match='write "cpu:bucketline"'):
+            dist.new_group(backend="cpu:gloo,cuda:bucketline")
+
+
+def test_a_second_backend_in_one_group_works_or_is_refused_with_the_cure():
+    run_ranks(2, _use_mixed_groups)

@@ -113,6 +113,8 @@ def test_real_time_is_measured_and_the_device_is_named(record, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("kind", ["reentrant", "checkpoint", "lazy", "script", "compiled", "lstm"])
 def test_other_kinds_of_model(record, kind):
+    if kind == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     last = (
         nn.LSTM(4, 4) if kind == "lstm" else nn.LazyLinear(4) if kind == "lazy" else nn.Linear(4, 4)
     )

@@ -2,34 +2,21 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
-from _bucketline_entry import NAME
 from bucketline._backend import versions
+from bucketline._backend.collectives import NAME, Backend
 from bucketline._backend.group import Group
 
 
-def create_group(description: Any, options: object) -> dist.ProcessGroup:
-    """Torch calls this on every member of a new group, with its `_DistributedBackendOptions`."""
-    if options is not None:
+def create_group(description: Any, options: object) -> Group | Backend:
+    """Torch calls this on every member of a new group, with its `_DistributedBackendOptions`.
+
+    A Group takes the place of torch's own, with all its backends. So if there are others, as in
+    "cpu:bucketline,cuda:nccl", torch gets only the Backend, and the `options` are not for us.
+    """
+    is_mixed = versions.has_other_backends(description)
+    if options is not None and not is_mixed:
         raise ValueError(f"the {NAME} backend takes no pg_options; got {options!r}")
-    _check_devices(versions.requested_backends())
-    versions.adapt_torch()
-    return Group(
-        description.store,
-        description.group_rank,
-        description.group_size,
-        timeout=description.timeout,
-        job_ranks=description.global_ranks_in_group,
-    )
-
-
-def _check_devices(backends: dict[str, str]) -> None:
-    if backends.keys() <= {"cpu"}:
-        return
-    given = ",".join(f"{device}:{backend}" for device, backend in backends.items())
-    raise ValueError(
-        f"cannot make a group of {given!r}: the {NAME} backend serves CPU tensors only, and torch "
-        "drops a group's other backends beside one that is written in Python. Initialise torch "
-        f'with the other backend, and call new_group(backend="{NAME}") for the CPU tensors'
-    )
+    job_ranks = description.global_ranks_in_group or range(description.group_size)
+    backend = Backend(description.store, description.group_rank, job_ranks, description.timeout)
+    group = Group(backend)  # from now on C++ keeps the backend alive, even inside a debug wrapper
+    return backend if is_mixed else group

@@ -1,18 +1,22 @@
-"""Runs torch.distributed's calls on a Context. The methods have ProcessGroup's signatures."""
+"""Runs torch.distributed's calls on a Context. The methods have the signatures of torch's."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import increment_version
 
-from bucketline import _core
-from bucketline._backend import sparse
-from bucketline._backend.failures import first_cause
-from bucketline._backend.tensors import are_even_shares, movable, only, private_copies
-from bucketline._backend.work import Work
+from bucketline._backend import sparse, versions
+from bucketline._backend.failures import RELAY, first_cause
+from bucketline._backend.tensors import are_even_shares, by_rank, movable, only, private_copies
+from bucketline._backend.work import Results, Work
 from bucketline._comm.context import ANY_SOURCE, Context
 from bucketline._errors import CollectiveTimeout, Error
 
@@ -20,50 +24,99 @@ Tensor = torch.Tensor
 Tensors = list[Tensor]
 Options = Any  # one of torch's AllreduceOptions and so on
 
-_NO_TIME = timedelta(0)
-_SUM = dist.ReduceOp.SUM
+NAME = "bucketline"
+# Gets each new Work, while a call is on its way through torch's dispatcher.
+STARTED: ContextVar[list[Work] | None] = ContextVar("started", default=None)
+
+_NO_TIME, _SHORTEST_TIME = timedelta(0), timedelta(milliseconds=1)
+_LATER = SimpleNamespace(asyncOp=True, timeout=_NO_TIME)  # the options of a send or receive
 _PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
 # The core checks options once for each object that it sees, so equal ops must be one object.
 _OPS = {op.value: op for op in dist.ReduceOp.RedOpType.__members__.values()}
+_SUM = _OPS[dist.ReduceOp.SUM.value]
 
 
-class Collectives:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._rank, self._size = context.rank, context.world_size
+class Backend(versions.TorchBackend):  # type: ignore[misc]
+    """Raises an output's version counter where Gloo does. Doing it elsewhere breaks programs."""
+
+    supports_splitting = True
+    supports_coalescing = False
+    options: Any = None
+
+    def __init__(
+        self, store: dist.Store, rank: int, job_ranks: Sequence[int], timeout: timedelta
+    ) -> None:
+        self._rank, self._size = rank, len(job_ranks)
+        if versions.HAS_PYTHON_BACKENDS:
+            super().__init__(rank, self._size)
+        self.context = Context(
+            dist.ProcessGroup(store, rank, self._size),
+            lanes=1,
+            transport="auto",
+            timeout=timeout,
+            job_ranks=job_ranks,
+            relay=RELAY,
+        )
+        self.store, self.group_name = store, ""
+        self.options = versions.BackendOptions(NAME, timeout)
+        self._job_ranks = job_ranks
         self._batch: list[Work] | None = None
-        self.last_started: _core.Work | None = None
+        self._last_started: Any = None
+        self._collectives = 0
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def set_timeout(self, timeout: timedelta | float) -> None:
+        self.context.set_timeout(timeout)
+        self.options._timeout = timedelta(seconds=self.context.timeout)
+
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Options) -> "Backend | None":
+        if not ranks or len(set(ranks).intersection(range(self._size))) != len(ranks):
+            raise ValueError(f"expected different ranks from 0 to {self._size - 1}; got {ranks}")
+        if self._rank not in ranks:
+            return None
+        job_ranks = [self._job_ranks[rank] for rank in ranks]
+        return Backend(store, ranks.index(self._rank), job_ranks, opts._timeout)
+
+    def abort(self) -> None:
+        self.context.abort("it aborted the process group")
+        self.context.close(Error("the process group was aborted"))
+
+    def shutdown(self) -> None:
+        """Waits for pending collectives, but not for a send or receive that nobody may match."""
+        if self._last_started is not None:
+            with contextlib.suppress(Error):
+                self._last_started.wait()
+        # Telling the others would fail a collective that they are just finishing.
+        if self.context.is_busy:
+            self.context.withdraw(Error("the process group was destroyed"))
+        self.context.close()
 
     def allreduce(self, tensors: Tensors, opts: Options) -> Work:
-        if only(tensors).is_sparse:
-            return self._allreduce_sparse(tensors[0], opts)
-        return self.allreduce_coalesced(tensors, opts)
+        op, (data,) = _reduction(opts, [only(tensors)], in_place=True)
+        if not data.is_sparse:
+            return self._work(tensors, self._run(opts, "all_reduce", data, op=op))
+        if op is not _SUM:
+            raise ValueError(f"sparse tensors can only be summed; got {op}")
+        sparse.all_reduce(data, self._size, partial(self._run, _blocking(), "all_gather"))
+        return self._work(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options) -> Work:
         op, _ = _reduction(opts, tensors, in_place=True)
-        if len(tensors) == 1 or len({tensor.dtype for tensor in tensors}) == 1:
-            return self._work(tensors, self._run(opts, "all_reduce", tensors, op=op))
-        return self._work(
-            tensors, *[self._run(opts, "all_reduce", each, op=op) for each in tensors]
-        )
-
-    def _allreduce_sparse(self, tensor: Tensor, opts: Options) -> Work:
-        op, _ = _reduction(opts, [tensor], in_place=True)
-        if op is not _OPS[_SUM.value]:
-            raise ValueError(f"sparse tensors can only be summed; got {op}")
-        try:
-            sparse.all_reduce(self._context, tensor)
-        except Error as error:
-            raise first_cause(error) from None
-        return self._work([tensor])
+        fused = [tensors] if len({tensor.dtype for tensor in tensors}) == 1 else tensors
+        increment_version(tensors)
+        return self._work(tensors, *[self._run(opts, "all_reduce", each, op=op) for each in fused])
 
     def broadcast(self, tensors: Tensors, opts: Options) -> Work:
-        data = movable(only(tensors))
-        return self._work(tensors, self._run(opts, "broadcast", data, root=opts.rootRank))
+        return self._work(tensors, self._run(opts, "broadcast", only(tensors), root=opts.rootRank))
 
     def reduce(self, tensors: Tensors, opts: Options) -> Work:
         root = opts.rootRank
-        op, (data,) = _reduction(opts, [only(tensors)], in_place=root == self._rank)
+        op, data = _reduction(opts, [only(tensors)], in_place=root == self._rank)
         return self._work(tensors, self._run(opts, "reduce", data, root=root, op=op))
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
@@ -71,163 +124,135 @@ class Collectives:
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
         """`outputs` has a list for each rank."""
-        parts = [
-            part
-            for *column, input in zip(*outputs, inputs, strict=True)
-            for part in self._all_gather(column, input, opts)
-        ]
-        return self._work([tensor for row in outputs for tensor in row], *parts)
+        columns = zip(*outputs, inputs, strict=True)
+        parts = [part for *shares, own in columns for part in self._all_gather(shares, own, opts)]
+        return self._work(outputs if self._size > 1 else outputs[0], *parts)
 
     def _all_gather(self, outputs: Tensors, input: Tensor, opts: Options) -> list[Any]:
-        is_even = are_even_shares(outputs, input, self._rank, self._size)
-        targets = [movable(output) for output in outputs]
-        if is_even:
-            return [self._run(opts, "all_gather", targets, movable(input))]
+        if are_even_shares(outputs, input, self._rank, self._size):
+            return [self._run(opts, "all_gather", outputs, input)]
+        increment_version(outputs)
         outputs[self._rank].detach().copy_(input.detach().reshape_as(outputs[self._rank]))
-        return [self._run(opts, "broadcast", each, root=root) for root, each in enumerate(targets)]
+        return [self._run(opts, "broadcast", each, root=root) for root, each in enumerate(outputs)]
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
-        return self._work([output], self._run(opts, "all_gather", movable(output), movable(input)))
+        part = self._run(opts, "all_gather", output, input)
+        return self._work(partial(by_rank, output, self._size), part)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
-        pairs = list(zip(map(movable, outputs), map(movable, inputs), strict=True))
-        return self._work(outputs, *[self._run(opts, "all_gather", *pair) for pair in pairs])
+        parts = [self._run(opts, "all_gather", *pair) for pair in zip(outputs, inputs, strict=True)]
+        shares = zip(*(by_rank(output, self._size) for output in outputs), strict=True)
+        return self._work([*map(list, shares)] if self._size > 1 else outputs, *parts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options) -> Work:
         output = only(outputs)
-        op, sources = _reduction(opts, only(inputs), in_place=False)
-        if are_even_shares(sources, output, self._rank, self._size):
-            return self._work(outputs, self._run(opts, "reduce_scatter", output, sources, op=op))
-        sources = private_copies(sources)
+        if are_even_shares(only(inputs), output, self._rank, self._size):
+            return self._work(outputs, self._reduce_scatter(output, inputs[0], opts))
+        op, sources = _reduction(opts, private_copies(inputs[0]), in_place=True)
         sources[self._rank] = output.detach().copy_(sources[self._rank].reshape_as(output))
         parts = [self._run(opts, "reduce", each, root=at, op=op) for at, each in enumerate(sources)]
         return self._work(outputs, *parts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
-        op, source = _reduction(opts, [input], in_place=False)
-        return self._work([output], self._run(opts, "reduce_scatter", output, source, op=op))
+        return self._work([output], self._reduce_scatter(output, [input], opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options
     ) -> Work:
-        op, sources = _reduction(opts, inputs, in_place=False)
-        pairs = list(zip(outputs, sources, strict=True))
-        parts = [self._run(opts, "reduce_scatter", *pair, op=op) for pair in pairs]
-        return self._work(outputs, *parts)
+        pairs = list(zip(outputs, inputs, strict=True))
+        return self._work(
+            outputs, *[self._reduce_scatter(out, [each], opts) for out, each in pairs]
+        )
+
+    def _reduce_scatter(self, output: Tensor, inputs: Tensors, opts: Options) -> Any:
+        """Gloo reduces a copy, so the caller may reuse the inputs as soon as the call returns."""
+        own = private_copies(inputs) if opts.asyncOp else inputs
+        op, sources = _reduction(opts, own, in_place=opts.asyncOp)
+        return self._run(opts, "reduce_scatter", output, sources, op=op)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
-        root, input = opts.rootRank, only(inputs)
-        results = self._even_shares(only(outputs), input) if root == self._rank else []
-        targets = [movable(each) for each in results] or None
-        return self._work(results, self._run(opts, "gather", targets, movable(input), root=root))
+        shares = self._roots_shares(outputs, only(inputs), opts)
+        return self._work(shares, self._run(opts, "gather", shares, inputs, root=opts.rootRank))
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
-        part = self._run(opts, "gather", movable(output), movable(input), root=opts.rootRank)
-        return self._work([output], part)
+        outputs = [output] if opts.rootRank == self._rank else []
+        return self._work(outputs, self._run(opts, "gather", outputs, input, root=opts.rootRank))
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options) -> Work:
-        root, output = opts.rootRank, only(outputs)
-        given = self._even_shares(only(inputs), output) if root == self._rank else []
-        sources = [movable(each) for each in given] or None
-        return self._work(outputs, self._run(opts, "scatter", movable(output), sources, root=root))
+        shares = self._roots_shares(inputs, only(outputs), opts)
+        return self._work(outputs, self._run(opts, "scatter", outputs, shares, root=opts.rootRank))
 
-    def _even_shares(self, tensors: Tensors, own: Tensor) -> Tensors:
-        if not are_even_shares(tensors, own, self._rank, self._size):
-            sizes = [tensor.numel() for tensor in tensors]
+    def _roots_shares(self, lists: list[Tensors], own: Tensor, opts: Options) -> Tensors:
+        if opts.rootRank != self._rank:
+            return []
+        if not are_even_shares(only(lists), own, self._rank, self._size):
+            sizes = [tensor.numel() for tensor in lists[0]]
             raise ValueError(f"every rank's tensor must have {own.numel()} elements; got {sizes}")
-        return tensors
+        return lists[0]
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
-        targets, sources = [movable(each) for each in outputs], [movable(each) for each in inputs]
-        part = self._run(
-            opts,
-            "all_to_all",
-            targets,
-            sources,
-            output_sizes=[target.numel() for target in targets],
-            input_sizes=[source.numel() for source in sources],
-        )
+        ins, outs = ([tensor.numel() for tensor in side] for side in (inputs, outputs))
+        part = self._run(opts, "all_to_all", outputs, inputs, output_sizes=outs, input_sizes=ins)
+        increment_version(outputs)
         return self._work(outputs, part)
 
     def all_to_all_single(
-        self,
-        output: Tensor,
-        input: Tensor,
-        output_rows: Sequence[int],
-        input_rows: Sequence[int],
-        opts: Options,
+        self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Options
     ) -> Work:
-        part = self._run(
-            opts,
-            "all_to_all",
-            movable(output),
-            movable(input),
-            output_sizes=self._elements_in(output_rows, output),
-            input_sizes=self._elements_in(input_rows, input),
-        )
+        ins, outs = self._elements_in(in_rows, input), self._elements_in(out_rows, output)
+        part = self._run(opts, "all_to_all", output, input, output_sizes=outs, input_sizes=ins)
         return self._work([output], part)
 
-    def _elements_in(self, rows: Sequence[int], tensor: Tensor) -> list[int] | None:
-        if rows:
-            width = math.prod(tensor.shape[1:])
-            return [count * width for count in rows]
-        if tensor.dim() == 0 or tensor.shape[0] % self._size:
-            shape = list(tensor.shape)
-            raise ValueError(f"cannot split the rows of shape {shape} evenly in {self._size}")
-        return None
+    def _elements_in(self, rows: list[int], tensor: Tensor) -> list[int] | None:
+        if not rows and (tensor.dim() == 0 or tensor.shape[0] % self._size):
+            raise ValueError(f"cannot split the rows of shape {[*tensor.shape]} evenly")
+        return [count * math.prod(tensor.shape[1:]) for count in rows] or None
 
     def barrier(self, opts: Options) -> Work:
         return self._work([], self._run(opts, "barrier"))
 
-    def monitored_barrier(self, timeout: timedelta | None) -> None:
+    def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
         """As with Gloo, only rank 0 keeps the time. It always names every absent rank."""
-        opts = dist.distributed_c10d.BarrierOptions()
-        opts.asyncOp = False
-        if self._rank == 0 and timeout is not None:
-            opts.timeout = max(timeout, timedelta(milliseconds=1))
-        self.barrier(opts)
+        is_timed = self._rank == 0 and opts.timeout >= _NO_TIME
+        self._run(_blocking(max(opts.timeout, _SHORTEST_TIME) if is_timed else _NO_TIME), "barrier")
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._pass_on("send", tensors, peer, tag)
+        return self._work(tensors, self._run(_LATER, "send", only(tensors), peer=peer, tag=tag))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._pass_on("recv", tensors, peer, tag)
+        return self._work(tensors, self._run(_LATER, "recv", only(tensors), peer=peer, tag=tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._pass_on("recv", tensors, ANY_SOURCE, tag)
+        return self.recv(tensors, cast(int, ANY_SOURCE), tag)
 
-    def _pass_on(self, call: str, tensors: Tensors, peer: Any, tag: int) -> Work:
-        data = movable(only(tensors))
-        try:
-            part = self._context.run(call, data, peer=peer, tag=tag, async_op=True)
-        except Error as error:
-            raise first_cause(error) from None
-        except ValueError:
-            if call != "send":
-                raise
-            part = self._context.run(call, private_copies(data), peer=peer, tag=tag, async_op=True)
-        return self._work(tensors, part)
-
-    def start_batch(self) -> None:
+    @versions.untraced
+    def start_coalescing(self, device: object = None) -> None:
         self._batch = []
 
-    def end_batch(self) -> Work:
+    @versions.untraced
+    def end_coalescing(self, device: object = None) -> Work:
         works, self._batch = self._batch or [], None
-        return Work.joint(self._context, works)
+        return Work.joint(self.context, works)
 
-    def _work(self, results: Tensors, *parts: Any) -> Work:
-        work = Work(self._context, parts if parts and parts[0] is not None else (), results)
-        if self._batch is not None:
-            self._batch.append(work)
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    def _work(self, results: Results, *parts: Any) -> Work:
+        work = Work(self.context, parts if parts and parts[0] is not None else (), results)
+        for works in (self._batch, STARTED.get()):
+            if works is not None:
+                works.append(work)
         return work
 
     def _run(
         self, opts: Options, call: str, output: Any = None, input: Any = None, **more: Any
     ) -> Any:
         """Returns the core's handle, or None if the call has ended."""
+        if call in ("all_gather", "reduce_scatter", "gather"):
+            increment_version(output)
+        if "op" not in more:
+            output, input = movable(output), movable(input)
         has_timeout = opts.timeout > _NO_TIME
-        is_async = opts.asyncOp or has_timeout
-        run = self._context.run
+        run, is_async = self.context.run, opts.asyncOp or has_timeout
         try:
             try:
                 part = run(call, output, input, async_op=is_async, **more)
@@ -237,18 +262,19 @@ class Collectives:
                 # Torch allows inputs that overlap, as in scatter([t] * n). Nothing was sent yet.
                 part = run(call, output, private_copies(input), async_op=is_async, **more)
             if has_timeout:
-                return self._end_within(part, opts.timeout)
+                return part.wait(opts.timeout)
         except Error as error:
+            if has_timeout and isinstance(error, CollectiveTimeout):
+                self.context.fail(error)
             raise first_cause(error) from None
-        self.last_started = part
+        if opts is not _LATER:
+            self._last_started = part
+            self._collectives += 1
         return part
 
-    def _end_within(self, part: _core.Work, timeout: timedelta) -> None:
-        try:
-            part.wait(timeout)
-        except CollectiveTimeout as error:
-            self._context.fail(error)
-            raise
+
+def _blocking(timeout: timedelta = _NO_TIME) -> Options:
+    return SimpleNamespace(asyncOp=False, timeout=timeout)
 
 
 def _reduction(opts: Options, tensors: Tensors, *, in_place: bool) -> tuple[object, Tensors]:
@@ -259,4 +285,4 @@ def _reduction(opts: Options, tensors: Tensors, *, in_place: bool) -> tuple[obje
         return _OPS[kind], tensors
     _, factor = op.__getstate__()
     scale = Tensor.mul_ if in_place else Tensor.mul
-    return _OPS[_SUM.value], [scale(tensor.detach(), float(factor)) for tensor in tensors]
+    return _SUM, [scale(tensor.detach(), float(factor)) for tensor in tensors]

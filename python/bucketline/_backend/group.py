@@ -1,158 +1,153 @@
 """The ProcessGroup that torch.distributed gets."""
 
-import contextlib
-import sys
-import types
+import operator
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from _bucketline_entry import NAME
-from bucketline._backend import operators, versions
-from bucketline._backend.collectives import Collectives
-from bucketline._backend.failures import RELAY
-from bucketline._backend.work import Work
-from bucketline._comm.context import Context, is_orderly
-from bucketline._errors import Error
+from bucketline._backend import dispatch, versions
+from bucketline._backend.collectives import NAME, Backend
+from bucketline._comm.tracers import is_intercepting
 
-_CPU = torch.device("cpu")
+COLLECTIVES = """
+    allreduce allreduce_coalesced broadcast reduce allgather allgather_coalesced all_gather_single
+    all_gather_single_coalesced reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced
+    gather gather_single scatter alltoall all_to_all_single barrier monitored_barrier send recv
+    recv_anysource""".split()  # noqa: SIM905
+_AS_IN_BACKEND = """
+    options set_timeout abort shutdown start_coalescing end_coalescing _start_coalescing
+    _end_coalescing _get_sequence_number_for_group""".split()  # noqa: SIM905
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-class Group(operators.Dispatched):
-    """Has a method for each of `Collectives`, added below."""
+class _Shell(dist.ProcessGroup):
+    """A group around a Backend. The collectives that it inherits go through the dispatcher."""
 
-    __module__ = "bucketline"
-
-    # What torch asks of `_get_backend`'s result.
-    supports_coalescing = supports_splitting = supports_shrinking = supports_time_estimate = False
-
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        *,
-        timeout: timedelta,
-        job_ranks: Sequence[int],
-    ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store = store
-        self.context = Context(
-            self,
-            lanes=1,
-            transport="auto",
-            timeout=timeout,
-            job_ranks=job_ranks or range(size),
-            relay=RELAY,
-        )
-        self.options = types.SimpleNamespace(backend=NAME, _timeout=timeout)
-        operators.install_kernels()
-        # Our own inherited methods would only call the overrides again.
-        self._twin = operators.Dispatched(rank, size)  # type: ignore[call-arg]
-        collectives = Collectives(self.context)
-        placeholder = versions.placeholder_backend(rank, size)
-        for group in (self, self._twin):
-            group.collectives = collectives
-            group._register_backend(_CPU, dist.ProcessGroup.BackendType.CUSTOM, placeholder)
-            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.context.rank, backend.context.world_size)  # type: ignore[call-arg]
+        self.backend = backend
+        inner = backend if versions.HAS_PYTHON_BACKENDS else None
+        self._register_backend(torch.device("cpu"), _CUSTOM, inner)
+        self._set_default_backend(_CUSTOM)
 
     @versions.untraced
     def getBackendName(self) -> str:
         return NAME
 
+    @versions.untraced
+    def getGroupName(self) -> str:
+        return self.backend.group_name
+
+    def setGroupName(self, name: str) -> None:
+        self.backend.group_name = name
+
     def get_group_store(self) -> dist.Store:
-        return self._store
+        return self.backend.store
+
+
+class Group(_Shell):
+    """Has a method for each of the Backend's collectives, added below."""
+
+    __module__ = "bucketline"
+
+    # What torch asks of `_get_backend`'s result.
+    supports_splitting = True
+    supports_coalescing = supports_shrinking = supports_time_estimate = False
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._twin = _Shell(backend)  # our own inherited methods would call the overrides again
+        self.context = backend.context
+        vars(self).update({name: getattr(backend, name) for name in _AS_IN_BACKEND})
 
     def _get_backend(self, device: torch.device) -> Any:
-        """Not the placeholder, whose sends and receives do nothing."""
-        return self if torch.device(device).type == "cpu" else super()._get_backend(device)
+        return self if torch.device(device).type == "cpu" else dispatch.refuse_device(device)
+
+    get_backend = _get_backend
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.context.set_timeout(timeout.total_seconds())
-        self.options._timeout = timeout
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """The ranks are connected already, and a split needs only its members."""
 
-    def monitored_barrier(
-        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        self.collectives.monitored_barrier(timeout)
+    perform_nocolor_split = eager_connect_single_device
 
-    @versions.untraced
-    def _start_coalescing(self, device: torch.device) -> None:
-        self.collectives.start_batch()
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "Group | None":
+        members = [operator.index(rank) for rank in ranks]
+        name: Any = group_name or f"{self.group_name}:split:{members}"
+        options = versions.BackendOptions(NAME, timeout or self.backend.options._timeout)
+        backend = self.backend.split(dist.PrefixStore(name, self.backend.store), members, options)
+        if group := backend and Group(backend):
+            group._set_group_name(name)
+            group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group or None
 
-    @versions.untraced
-    def _end_coalescing(self, device: torch.device) -> Work:
-        return self.collectives.end_batch()
-
-    def abort(self) -> None:
-        self.context.abort("it aborted the process group")
-        self.context.close(Error("the process group was aborted"))
-
-    def shutdown(self) -> None:
-        """Waits for pending collectives, but not for a send or receive that nobody may match."""
-        if is_orderly(cause := sys.exc_info()[1]):
-            if self.collectives.last_started is not None:
-                with contextlib.suppress(Error):
-                    self.collectives.last_started.wait()
-            # Telling the others would fail a collective that they are just finishing.
-            if self.context.is_busy:
-                self.context.withdraw(Error("the process group was destroyed"))
-        self.context.close(cause)
+    def merge_remote_group(self, *arguments: object, **named: object) -> NoReturn:
+        raise NotImplementedError(f"the {NAME} backend cannot merge groups; use new_group()")
 
     def __repr__(self) -> str:
         return f"<{NAME} process group: rank {self.rank()} of {self.size()}>"
 
 
-def _are_plain(values: Sequence[Any]) -> bool:
-    for value in values:
-        if type(value) in _PLAIN_TENSORS:
-            if not value.is_cpu:
-                return False
-        elif isinstance(value, list | tuple):
-            if not _are_plain(value):
-                return False
-        elif isinstance(value, torch.Tensor):
-            return False
-    return True
+def _is_tensor(value: Any) -> bool:
+    return type(value) in _PLAIN_TENSORS and value.is_cpu
+
+
+def _list_of(is_plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda values: type(values) is list and all(map(is_plain, values))
+
+
+# For each type in the Backend's signatures: whether torch would have nothing to convert or unwrap.
+_IS_PLAIN: dict[object, Callable[[Any], bool]] = {
+    torch.Tensor: _is_tensor,
+    list[torch.Tensor]: _list_of(_is_tensor),
+    list[list[torch.Tensor]]: _list_of(_list_of(_is_tensor)),
+    int: lambda value: type(value) is int,
+    list[int]: _list_of(lambda value: type(value) is int),
+    bool: lambda value: False,  # only in `monitored_barrier`, whose signatures differ
+    Any: lambda value: hasattr(value, "asyncOp"),
+}
 
 
 def _method(name: str) -> Callable[..., Any]:
-    """Takes the short way if the call is in full, and nothing listens in the dispatcher."""
-    run = getattr(Collectives, name)
-    count = run.__code__.co_argcount - 1
-    takes_options = "opts" in run.__annotations__
-    inherited = versions.own_name(name)
+    """Skips the dispatcher, which costs more than a small call, unless the call needs it."""
+    run = versions.untraced(getattr(Backend, name))
+    checks = [_IS_PLAIN[kind] for key, kind in run.__annotations__.items() if key != "return"]
 
     @versions.untraced
     def method(self: Group, *values: Any, **named: Any) -> Any:
-        if "opts" in named:
+        if "opts" in named and len(values) == len(checks) - 1:
             values += (named.pop("opts"),)
         if (
-            len(values) == count
+            len(values) == len(checks)
             and not named
-            and (not takes_options or hasattr(values[-1], "asyncOp"))
-            and not versions.count_dispatch_modes()
+            and not is_intercepting()
             and not versions.graphs_may_await_calls()
-            and _are_plain(values)
         ):
-            return run(self.collectives, *values)
-        token = operators.original_op.set(getattr(values[-1], "reduceOp", None) if values else None)
-        try:
-            return getattr(self._twin, inherited)(*values, **named)
-        finally:
-            operators.original_op.reset(token)
+            for is_plain, value in zip(checks, values):  # noqa: B905, as the keyword is slow
+                if not is_plain(value):
+                    break
+            else:
+                return run(self.backend, *values)
+        return dispatch.call(self._twin, name, values, named)
 
     return method
 
 
-for _name in set(operators.METHODS.values()) - {"monitored_barrier"}:
+for _name in COLLECTIVES:
     setattr(Group, _name, _method(_name))
 for _alias, _name in versions.ALIASES.items():
     setattr(Group, _alias, getattr(Group, _name))

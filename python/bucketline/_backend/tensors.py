@@ -15,11 +15,13 @@ _CORE_DTYPES = {
 }
 
 
-def movable(tensor: torch.Tensor) -> torch.Tensor:
-    """Copying needs no arithmetic, so float8 and its like travel as integers."""
-    if tensor.dtype in _CORE_DTYPES:
-        return tensor
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+def movable(value: Any) -> Any:
+    """Copying needs no arithmetic, so float8 and its like travel as integers, unless scaled."""
+    if type(value) is list:
+        return [movable(tensor) for tensor in value]
+    if value is None or value.dtype in _CORE_DTYPES or value.is_quantized:
+        return value
+    return value.detach().view(_INTEGERS[value.element_size()])
 
 
 def only(items: Sequence[_Item]) -> _Item:
@@ -45,6 +47,11 @@ def are_even_shares(
 
 
 def private_copies(tensors: Any) -> list[torch.Tensor]:
-    """Of a tensor or a list. They overlap nothing, and are no lazy views."""
+    """Of a tensor or a list. They overlap nothing."""
     listed = [tensors] if isinstance(tensors, torch.Tensor) else tensors
     return [each.detach().clone(memory_format=torch.contiguous_format) for each in listed]
+
+
+def by_rank(gathered: torch.Tensor, size: int) -> list[torch.Tensor]:
+    """What Gloo gives as the result of a gather into one tensor."""
+    return list(torch.atleast_1d(gathered.detach()).tensor_split(size))

@@ -1,20 +1,21 @@
-"""All that differs between torch 2.11 and 2.14, or leans on its private parts."""
+"""All that differs between versions of torch, or leans on its private parts."""
 
-import functools
-import traceback
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
+from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo import eval_frame
-from torch.distributed import distributed_c10d
-
-from _bucketline_entry import NAME
+from torch.utils import _python_dispatch as modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# From 2.14, torch's kernels can call a Backend that is written in Python.
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
+TorchBackend: Any = c10d.Backend if HAS_PYTHON_BACKENDS else object
+BackendOptions: Any = c10d.Backend.Options
+CallbackWork: Any = c10d.PythonCallbackWork
 
 # Other names by which some version calls a method.
 ALIASES = {
@@ -24,19 +25,31 @@ ALIASES = {
     "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
     "gather_into_tensor": "gather_single",
-    "start_coalescing": "_start_coalescing",
-    "end_coalescing": "_end_coalescing",
-    "get_backend": "_get_backend",
+    "recv_any_source": "recv_anysource",
 }
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
-graphs_may_await_calls = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
+graphs_may_await_calls = c10d._allow_inflight_collective_as_graph_input
 
 
 def own_name(method: str) -> str:
     """What this torch's ProcessGroup calls a method of ours."""
     names = [method, *(alias for alias, name in ALIASES.items() if name == method)]
     return next((name for name in names if hasattr(dist.ProcessGroup, name)), method)
+
+
+def method_for(operator: str) -> str:
+    """Of one in `torch.ops.c10d`."""
+    return ALIASES.get(operator.rstrip("_"), operator.rstrip("_"))
+
+
+def has_other_backends(description: Any) -> bool:
+    """Before 2.14, torch does not show a backend the group that it is made for."""
+    if not HAS_PYTHON_BACKENDS:
+        return False
+    if torch.device("cpu") in description.process_group._device_types:
+        raise ValueError('Bucketline is a backend for CPU tensors; write "cpu:bucketline"')
+    return bool(description.process_group.name() != "custom")
 
 
 def untraced(function: _Function) -> _Function:
@@ -49,40 +62,7 @@ def untraced(function: _Function) -> _Function:
     return function
 
 
-def placeholder_backend(rank: int, size: int) -> Any:
-    """C++ keeps a group's name and devices in a Backend, which Python can subclass only in 2.14."""
-    options: Any = FakeProcessGroup.Options()  # type: ignore[call-arg]
-    options.error_on_collective = True  # else an operator that we do not know would do nothing
-    return FakeProcessGroup._create_internal(rank, size, options)  # type: ignore[call-arg]
-
-
-def requested_backends() -> dict[str, str]:
-    """The backend for each device of the group that is being made. Torch passes on only ours."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_new_process_group_helper":
-            return dict(frame.f_locals["backend_config"].get_device_backend_map())
-    return {}
-
-
-@functools.cache
-def adapt_torch() -> None:
-    if torch.__version__ < "2.14":
-        _allow_monitored_barrier()
-
-
-def _allow_monitored_barrier() -> None:
-    """Torch's function refuses every backend that is not called "gloo"."""
-    original = distributed_c10d.monitored_barrier
-
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
-    ) -> Any:
-        chosen: Any = dist.group.WORLD if group is None else group
-        if not hasattr(chosen, "name") or chosen.name() != NAME:
-            return original(group, timeout, wait_all_ranks)
-        limit = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
-        return chosen.monitored_barrier(limit, wait_all_ranks)
-
-    for module in (dist, distributed_c10d):
-        vars(module)["monitored_barrier"] = monitored_barrier
+def restack_modes(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Changes this thread's dispatch modes, of which the first is the last to get an operator."""
+    for mode in change([modes._pop_mode() for _ in range(count_dispatch_modes())][::-1]):
+        modes._push_mode(mode)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,9 +11,13 @@ import torch.distributed as dist
 
 from bucketline import _core
 from bucketline._backend.failures import first_cause
-from bucketline._backend.versions import untraced
+from bucketline._backend.versions import CallbackWork, untraced
+from bucketline._comm.completer import is_in_callback
 from bucketline._comm.context import Context
 from bucketline._errors import Error
+
+# Tensors, or lists of them. A function puts off making them until somebody asks.
+Results = Sequence[Any] | Callable[[], list[Any]]
 
 _SHORTEST_WAIT = 1e-3
 
@@ -21,40 +25,45 @@ _SHORTEST_WAIT = 1e-3
 class Work(dist.Work):
     """Ends when all of its `parts` have. A blocking call has none left."""
 
-    def __init__(
-        self, context: Context, parts: Sequence[_core.Work], results: list[torch.Tensor]
-    ) -> None:
+    # What stands for this call in torch's list of those that a graph may have to wait for.
+    registered: dist.Work | None = None
+    _future: Any = None
+    _after_callbacks: Any = None
+
+    def __init__(self, context: Context, parts: Sequence[_core.Work], results: Results) -> None:
         dist.Work.__init__(self)
         self._context = context
         self._parts = parts
-        self._results = results
+        self._results = results if callable(results) else list(results).copy
 
     @classmethod
-    def joint(cls, context: Context, works: Iterable["Work"]) -> "Work":
-        parts: list[_core.Work] = []
-        results: list[torch.Tensor] = []
-        for work in works:
-            parts += work._parts
-            results += work._results
-        return cls(context, parts, results)
+    def joint(cls, context: Context, works: Sequence["Work"]) -> "Work":
+        parts = [part for work in works for part in work._parts]
+        return cls(context, parts, lambda: [each for work in works for each in work._results()])
 
     @untraced
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """No `timeout`, or torch's zero, leaves it to the group's."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        deadline = time.monotonic() + seconds if seconds and seconds > 0 else None
         try:
-            if timeout and timeout > timedelta(0):
-                deadline = time.monotonic() + timeout.total_seconds()
-                for part in self._parts:
-                    part.wait(max(deadline - time.monotonic(), _SHORTEST_WAIT))
-            else:
-                for part in self._parts:
-                    part.wait()
+            for part in self._parts:
+                part.wait(deadline and max(deadline - time.monotonic(), _SHORTEST_WAIT))
         except Error as error:
             raise first_cause(error) from None
+        finally:
+            # As with Gloo, the future is done afterwards, and its callbacks have run.
+            if self._after_callbacks and self._has_ended() and not is_in_callback():
+                self._after_callbacks.wait()
+        if self.registered is not None:
+            self.registered.synchronize()  # takes it off the list
         return True
 
     def is_completed(self) -> bool:
         """As with Gloo, a call that failed is complete too, and `wait` raises."""
+        return self._has_ended() and (not self._future or self._future.done() or is_in_callback())
+
+    def _has_ended(self) -> bool:
         try:
             return all(part.is_completed() for part in self._parts)
         except Error:
@@ -73,22 +82,31 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._results
+        return self._results()
 
     def _source_rank(self) -> int:
+        if not self._parts:
+            raise RuntimeError("only a receive has a source rank")
         self.wait()
         return Context.source_of(self._parts[0])
 
     source_rank = _source_rank
 
+    def boxed(self) -> torch.ScriptObject:
+        """C++ would not keep the Python half of this object alive."""
+        return CallbackWork(self.wait).boxed()  # type: ignore[no-any-return]
+
     @untraced
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        # DDP's C++ takes the value of `set_exception` for tensors and crashes. It understands the
-        # failure of a callback.
-        outcome: torch.futures.Future[Error | None] = torch.futures.Future()
-        future = outcome.then(functools.partial(_deliver, self._results))
-        self._settle_from(0, outcome, None)
-        return future
+        if self._future is None:
+            # DDP's C++ takes the value of `set_exception` for tensors and crashes. It understands
+            # the failure of a callback.
+            outcome: torch.futures.Future[Error | None] = torch.futures.Future()
+            self._future = outcome.then(functools.partial(_deliver, self._results()))
+            after_callbacks = outcome.then(id)
+            self._settle_from(0, outcome, None)
+            self._after_callbacks = after_callbacks
+        return self._future  # type: ignore[no-any-return]
 
     @untraced
     def _settle_from(self, index: int, outcome: Any, error: Error | None) -> None:
