@@ -26,22 +26,22 @@ class Completer:
     """Runs callbacks on threads of its own, since the engine's threads never take the GIL.
 
     Callbacks run one after another, so that the calls which they start have the same order on all
-    ranks. But one that falls asleep may be waiting for the next, as Gloo's two threads allow.
+    ranks. But one that falls asleep may be waiting for the next, as Gloo allows.
     """
 
     def __init__(self, endings: _core.Endings) -> None:
         self._endings = endings
         self._tickets = itertools.count(1)
         self._watched: dict[int, tuple[_core.Work, Callback]] = {}
-        self._threads: list[threading.Thread] = []
+        self._servers: list[threading.Thread] = []  # only the newest takes further calls
+        self._calling_back: dict[threading.Thread, int] = {}  # with each one's CPU clock
+        self._watchdog = threading.Thread(None, self._replace_sleepers, _THREAD_NAME, daemon=True)
         self._starting = threading.Lock()
-        self._next_in_line = threading.Lock()
-        self._running: tuple[threading.Event, int] | None = None  # with its thread's CPU clock
 
     def when_done(self, work: _core.Work, callback: Callback) -> None:
         # A callback that starts a collective may go on to wait for its future, as PowerSGD's do.
         # A transfer cannot be awaited here, since its match may depend on what the callback does.
-        if threading.current_thread() in self._threads and not _core.is_transfer(work):
+        if threading.current_thread() in self._calling_back and not _core.is_transfer(work):
             _finish(work, callback)
             return
         ticket = next(self._tickets)
@@ -56,9 +56,9 @@ class Completer:
             _finish(work, callback)
             return
         with self._starting:
-            while len(self._threads) < 2:
-                self._threads.append(threading.Thread(None, self._serve, _THREAD_NAME, daemon=True))
-                self._threads[-1].start()
+            if self._watchdog.ident is None:
+                self._start_server()
+                self._watchdog.start()
 
     def future_of(
         self, work: _core.Work, tensors: list[torch.Tensor]
@@ -69,35 +69,39 @@ class Completer:
 
     def join(self) -> None:
         """Once the dispatcher is closed, waits for the last callbacks."""
-        if threading.current_thread() not in self._threads:
-            for thread in filter(threading.Thread.is_alive, self._threads):
-                thread.join()
+        if self._watchdog.ident is not None and threading.current_thread() not in self._servers:
+            self._watchdog.join()
+            for server in self._servers:
+                server.join()
+
+    def _start_server(self) -> None:
+        server = threading.Thread(None, self._serve, _THREAD_NAME, daemon=True)
+        self._servers = [*filter(threading.Thread.is_alive, self._servers), server]
+        server.start()
 
     def _serve(self) -> None:
+        thread = threading.current_thread()
         clock = time.pthread_getcpuclockid(threading.get_ident())
-        while True:
-            with self._next_in_line:
-                if (ticket := self._endings.next()) is None:
-                    return
-                if self._running is not None:
-                    _await_end_or_sleep(*self._running)
-                self._running = (ended := threading.Event(), clock)
+        while thread is self._servers[-1] and (ticket := self._endings.next()) is not None:
+            self._calling_back[thread] = clock
             try:
                 _finish(*self._watched.pop(ticket))
             except Exception:
                 _log.exception("the callback of an asynchronous call raised")
             finally:
-                ended.set()
+                del self._calling_back[thread]
+
+    def _replace_sleepers(self) -> None:
+        used = None
+        while (server := self._servers[-1]).is_alive():
+            clock = self._calling_back.get(server) if self._watched else None
+            if clock is not None and used == (used := time.clock_gettime_ns(clock)):
+                self._start_server()
+            self._servers[-1].join(_LONGEST_SLEEP)
 
 
 def is_in_callback() -> bool:
     return threading.current_thread().name == _THREAD_NAME
-
-
-def _await_end_or_sleep(ended: threading.Event, clock: int) -> None:
-    used = None
-    while not ended.is_set() and used != (used := time.clock_gettime_ns(clock)):
-        ended.wait(_LONGEST_SLEEP)
 
 
 def _finish(work: _core.Work, callback: Callback) -> None:
