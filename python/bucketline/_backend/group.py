@@ -102,23 +102,26 @@ class Group(_Shell):
         return f"<{NAME} process group: rank {self.rank()} of {self.size()}>"
 
 
-def _is_tensor(value: Any) -> bool:
-    return type(value) in _PLAIN_TENSORS and value.is_cpu
-
-
-def _list_of(is_plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda values: type(values) is list and all(map(is_plain, values))
+def _are_tensors(values: Any) -> bool:
+    if type(values) is not list:
+        return False
+    for value in values:  # noqa: SIM110, as a generator is slower
+        if type(value) not in _PLAIN_TENSORS or not value.is_cpu:
+            return False
+    return True
 
 
 # For each type in the Backend's signatures: whether torch would have nothing to convert or unwrap.
 _IS_PLAIN: dict[object, Callable[[Any], bool]] = {
-    torch.Tensor: _is_tensor,
-    list[torch.Tensor]: _list_of(_is_tensor),
-    list[list[torch.Tensor]]: _list_of(_list_of(_is_tensor)),
+    torch.Tensor: lambda value: type(value) in _PLAIN_TENSORS and value.is_cpu,
+    list[torch.Tensor]: _are_tensors,
+    list[list[torch.Tensor]]: lambda values: (
+        type(values) is list and all(map(_are_tensors, values))
+    ),
     int: lambda value: type(value) is int,
-    list[int]: _list_of(lambda value: type(value) is int),
+    list[int]: lambda values: type(values) is list and {*map(type, values)} <= {int},
     bool: lambda value: False,  # only in `monitored_barrier`, whose signatures differ
-    Any: lambda value: hasattr(value, "asyncOp"),
+    Any: lambda value: hasattr(type(value), "asyncOp"),
 }
 
 
