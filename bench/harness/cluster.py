@@ -218,6 +218,13 @@ def set_own_rate(gbit: float | None) -> None:
         _limit_link(os.getpid(), switch, number, gbit)
 
 
+def set_own_port(*, is_connected: bool) -> None:
+    """Called by a rank, makes the switch drop its host's packets or pass them again."""
+    switch, number = (int(os.environ[name]) for name in (_SWITCH_VARIABLE, _HOST_VARIABLE))
+    bridge = "master switch" if is_connected else "nomaster"
+    _configure(switch, "ip", f"link set port{number} {bridge}")
+
+
 def _limit_link(host: int, switch: int, number: int, gbit: float | None) -> None:
     for namespace, device in ((host, "eth0"), (switch, f"port{number}")):
         _configure(namespace, "tc", f"qdisc replace dev {device} root {_shaping(gbit)}")

@@ -33,7 +33,7 @@ void bind_request(py::module_& module) {
   py::class_<Request>(module, "Request")
       .def(py::init([](const std::string& collective, const std::string& op,
                        const std::string& algorithm, const std::string& compression, int root,
-                       int lane, const std::string& half, bool as_is) {
+                       int lane, const std::string& half, bool as_is, bool is_awaited_soon) {
              return Request{named<Collective>(kCollectiveNames, collective),
                             named<ReduceOp>(kOpNames, op),
                             named<Algorithm>(kAlgorithmNames, algorithm),
@@ -41,11 +41,12 @@ void bind_request(py::module_& module) {
                             root,
                             lane,
                             named<Half>(kHalfNames, half),
-                            as_is};
+                            as_is,
+                            is_awaited_soon};
            }),
            py::kw_only(), py::arg("collective"), py::arg("op"), py::arg("algorithm"),
            py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"),
-           py::arg("as_is") = false);
+           py::arg("as_is") = false, py::arg("is_awaited_soon") = false);
   module.attr("ANY_SOURCE") = kAnySource;
 }
 
@@ -125,15 +126,14 @@ void bind_dispatcher(py::module_& module) {
       .def("endings", [](Dispatcher& self) { return self.host().endings(); })
       .def("join", [](Dispatcher& self,
                       std::shared_ptr<Relay> relay) { self.host().join(std::move(relay)); })
-      .def("set_timeout",
-           [](Dispatcher& self, double seconds) { self.host().set_timeout(seconds); })
+      .def("exchange", &Dispatcher::exchange)
+      .def("set_timeout", &Dispatcher::set_timeout)
       .def("failure",
            [](Dispatcher& self) {
              const std::optional<Failure> failure = self.host().failure();
              return failure ? exception_for(*failure) : py::none();
            })
-      .def("shorten_timeout",
-           [](Dispatcher& self, double seconds) { self.host().shorten_timeout(seconds); })
+      .def("shorten_timeout", &Dispatcher::shorten_timeout)
       .def("wire_bytes",
            [](Dispatcher& self) {
              const WireBytes& bytes = self.host().wire_bytes();

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "bindings/scopes.h"
+#include "host/exchange.h"
 #include "schedule/halves.h"
 
 namespace py = pybind11;
@@ -166,6 +167,7 @@ bool Dispatcher::watch(const KeptOperation& operation, uint64_t ticket) {
 }
 
 bool Dispatcher::is_completed(const KeptOperation& operation) {
+  if (operation.state != Operation::State::kDone) refuse_forked_use();
   const bool is_done = operation.device == kHostDevice
                            ? host_->is_completed(operation)
                            : on_gpu([&](StreamHandle) { return gpu_->is_completed(operation); });
@@ -189,6 +191,21 @@ void Dispatcher::await_gpu() {
 
 void Dispatcher::reduce_in_place(size_t packs_below) {
   if (gpu_ != nullptr) on_gpu([&](StreamHandle) { gpu_->reduce_in_place(packs_below); });
+}
+
+std::vector<std::string> Dispatcher::exchange(const std::string& own) {
+  refuse_forked_use();
+  const WithoutGil unlocked;
+  return exchange_texts(*host_, own, check_);
+}
+
+void Dispatcher::set_timeout(double seconds) {
+  refuse_forked_use();
+  host_->set_timeout(seconds);
+}
+
+void Dispatcher::shorten_timeout(double seconds) {
+  if (!is_forked_copy()) host_->shorten_timeout(seconds);
 }
 
 void Dispatcher::abort(const std::string& reason) {

@@ -52,6 +52,9 @@ class Dispatcher {
   void reduce_in_place(size_t packs_below);
 
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }
+  std::vector<std::string> exchange(const std::string& own);
+  void set_timeout(double seconds);
+  void shorten_timeout(double seconds);
   void abort(const std::string& reason);
   void fail(const Failure& failure);
   void withdraw(const Failure& failure);

@@ -28,10 +28,10 @@ enum Parameter : uint8_t {
   kInputSizes,
   kCollective
 };
-constexpr std::array kNames = {"output", "input",        "residuals",   "async_op",
-                               "tag",    "output_sizes", "input_sizes", "collective",
-                               "op",     "algorithm",    "compression", "root",
-                               "peer",   "lane",         "half",        "as_is"};
+constexpr std::array kNames = {
+    "output",     "input", "residuals",      "async_op",    "tag",  "output_sizes", "input_sizes",
+    "collective", "op",    "algorithm",      "compression", "root", "peer",         "lane",
+    "half",       "as_is", "is_awaited_soon"};
 constexpr size_t kOptions = kNames.size() - kCollective;
 
 // Null where an argument is left out.

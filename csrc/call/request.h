@@ -107,6 +107,8 @@ struct Request {
   int lane = 0;
   Half half = Half::kBoth;
   bool as_is = false;  // never packed by the lossless codec, so that its time describes the link
+  // The caller expects to wait for it at once, so no thread is woken. One takes over if it doesn't.
+  bool is_awaited_soon = false;
 
   bool operator==(const Request&) const = default;
 };

@@ -9,8 +9,8 @@
 namespace bucketline {
 
 Judge::Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience,
-             Labels labels)
-    : roll_(rank, std::move(hostnames), std::move(labels), lanes),
+             Labels labels, std::vector<int> hosts)
+    : roll_(rank, std::move(hostnames), std::move(labels), lanes, std::move(hosts)),
       patience_(patience),
       lanes_(lanes),
       watches_(lanes + roll_.size()) {
@@ -78,6 +78,7 @@ std::optional<Failure> Judge::find_mismatch(size_t lane) {
 }
 
 Failure Judge::explain_delay(size_t lane) const {
+  if (const auto own = blame_own_side(roll_, time_)) return failure_of(FailureKind::kTimeout, *own);
   Blame blame = blame_absent(watches_[lane].stall, roll_).value_or(Blame{});
   std::vector<int> unanswered = roll_.unanswered();
   std::erase_if(unanswered, [&](int rank) { return std::ranges::count(blame.ranks, rank) != 0; });
@@ -142,6 +143,7 @@ std::optional<Failure> Judge::rule_on(const Suspicion& suspicion) const {
     return std::nullopt;
   }
   const std::string symptom = text(roll_.describe({suspicion.peer}), " ", suspicion.symptom);
+  if (const auto own = blame_own_side(roll_, time_)) return failure_of(FailureKind::kPeer, *own);
   const std::vector<int> silent = roll_.silent(time_);
   if (!silent.empty()) {
     return failure_of(FailureKind::kPeer,
@@ -152,17 +154,28 @@ std::optional<Failure> Judge::rule_on(const Suspicion& suspicion) const {
 }
 
 // A rank that was merely late in one group, or gave that group up, is of no harm to the others.
-bool Judge::is_borne_out(const Failure& verdict) const {
-  std::vector<int> down = roll_.silent(time_);
-  if (verdict.kind == FailureKind::kPeer) {
-    const auto lost =
-        roll_.where([](const Roll::Peer& peer) { return peer.presence == Roll::Presence::kLost; });
-    down.insert(down.end(), lost.begin(), lost.end());
-  }
-  const auto is_blamed = [&](int rank) {
-    return std::ranges::count(verdict.ranks, roll_.labels().of(rank)) != 0;
+std::optional<Failure> Judge::rule_on(const Hearsay& hearsay) const {
+  const Failure& verdict = hearsay.verdict;
+  const auto blamed_among = [&](std::vector<int> ranks) {
+    std::erase_if(ranks, [&](int rank) {
+      return std::ranges::count(verdict.ranks, roll_.labels().of(rank)) == 0;
+    });
+    return ranks;
   };
-  return std::ranges::any_of(down, is_blamed);
+  const auto is_lost = [&](const Roll::Peer& peer) {
+    return verdict.kind == FailureKind::kPeer && peer.presence == Roll::Presence::kLost;
+  };
+  const std::vector<int> lost = blamed_among(roll_.where(is_lost));
+  const std::vector<int> down = lost.empty() ? blamed_among(roll_.silent(time_)) : lost;
+  if (down.empty()) return std::nullopt;
+  // A larger group sees better which side of a broken link is cut off.
+  if (const auto own = blame_own_side(roll_, time_); own && lost.empty()) {
+    return failure_of(verdict.kind, *own);
+  }
+  if (down.size() == verdict.ranks.size()) return verdict;
+  // The others are none of this group's ranks, and may have been gone for long.
+  const char* fate = lost.empty() ? " stopped answering" : " died";
+  return failure_of(verdict.kind, {down, roll_.describe(down) + fate});
 }
 
 std::vector<int> Judge::choose_whom_to_ask() {
@@ -181,7 +194,7 @@ Judge::Ruling Judge::rule(double elapsed, std::span<const LaneStatus> lanes,
                           std::span<const LaneStatus> transfers) {
   time_ += std::min(elapsed, kLongestTick);
   Ruling ruling;
-  if (hearsay_ && is_borne_out(hearsay_->verdict)) ruling.failure = hearsay_->verdict;
+  if (hearsay_) ruling.failure = rule_on(*hearsay_);
   if (hearsay_ && time_ - hearsay_->since > 4 * kAnswerWithin) hearsay_.reset();
   for (size_t i = 0; i < lanes_ + transfers.size() && !ruling.failure; ++i) {
     const LaneStatus& status = i < lanes_ ? lanes[i] : transfers[i - lanes_];

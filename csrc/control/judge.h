@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "control/roll.h"
 #include "control/status.h"
@@ -35,14 +36,19 @@ class Judge {
 
   // The first half of the lanes are the host's, the second half a GPU's.
   Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience,
-        Labels labels = {});
+        Labels labels = {}, std::vector<int> hosts = {});
 
   void hear(int peer, const Report& report);
   // The peer's control connection ended.
-  void lose(int peer) { roll_.lose(peer, time_); }
+  void lose(int peer, bool is_unreachable = false) { roll_.lose(peer, time_, is_unreachable); }
+  // The ranks that may be silent by the next ruling. The kernel knows whether their hosts have the
+  // question, and whether this host's link is down.
+  std::vector<int> overdue() const { return roll_.silent(time_ + kLongestTick); }
+  void note_acknowledged(int peer) { roll_.note_acknowledged(peer); }
+  void note_own_link(bool is_down) { roll_.note_own_link(is_down); }
   // Something went wrong with `peer`, or with this rank; the cause may lie elsewhere.
   void suspect(int peer, const std::string& symptom);
-  // Another group's verdict. It becomes this one's if a rank that it blames is dead or silent here.
+  // Another group's verdict. This one fails too if a rank that it blames is dead or silent here.
   void overhear(const Failure& verdict);
 
   double timeout() const { return patience_.timeout; }
@@ -81,7 +87,7 @@ class Judge {
   void rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const;
   void rule_on(Watch& watch, const LaneStatus& status, Ruling& ruling);
   std::optional<Failure> rule_on(const Suspicion& suspicion) const;
-  bool is_borne_out(const Failure& verdict) const;
+  std::optional<Failure> rule_on(const Hearsay& hearsay) const;
   std::vector<int> choose_whom_to_ask();
 
   Roll roll_;

@@ -8,6 +8,7 @@ namespace {
 
 constexpr uint8_t kFailureType = 3;  // after the reasons for a report
 constexpr uint8_t kAuditType = 4;
+constexpr uint8_t kCauseType = 5;
 constexpr size_t kLongestText = 4096;
 constexpr uint32_t kLongestMessage = 1U << 19U;
 
@@ -27,6 +28,13 @@ Value take(std::string_view& bytes) {
   bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;
+}
+
+void put_failure(std::string& bytes, const Failure& failure) {
+  put(bytes, failure.kind);
+  put(bytes, static_cast<uint32_t>(failure.ranks.size()));
+  for (const int32_t rank : failure.ranks) put(bytes, rank);
+  bytes.append(failure.message, 0, kLongestText);
 }
 
 Failure parse_failure(std::string_view body, int world_size) {
@@ -76,13 +84,13 @@ std::string serialize(const ControlMessage& message) {
   } else if (const auto* audit = std::get_if<Audit>(&message)) {
     put(body, kAuditType);
     put(body, *audit);
+  } else if (const auto* cause = std::get_if<Cause>(&message)) {
+    put(body, kCauseType);
+    put(body, cause->calls);
+    put_failure(body, cause->failure);
   } else {
-    const auto& failure = std::get<Failure>(message);
     put(body, kFailureType);
-    put(body, failure.kind);
-    put(body, static_cast<uint32_t>(failure.ranks.size()));
-    for (const int32_t rank : failure.ranks) put(body, rank);
-    body.append(failure.message, 0, kLongestText);
+    put_failure(body, std::get<Failure>(message));
   }
   std::string bytes;
   put(bytes, static_cast<uint32_t>(body.size()));
@@ -102,6 +110,9 @@ std::optional<ControlMessage> MessageParser::next() {
     message = parse_failure(body, job_size_);
   } else if (type == kAuditType) {
     message = parse_audit(body, lanes_);
+  } else if (type == kCauseType) {
+    const auto calls = take<uint64_t>(body);
+    message = Cause{calls, parse_failure(body, job_size_)};
   } else {
     message = parse_report(type, body, lanes_, world_size_);
   }

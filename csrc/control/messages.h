@@ -37,8 +37,14 @@ struct Audit {
   Digest digest{};
 };
 
+// The sender's caller has got this failure from another group, and so the sender may soon leave.
+struct Cause {
+  uint64_t calls = 0;  // that it had started in this group with the receiver
+  Failure failure;
+};
+
 // What travels on a control connection: a length, a type, and one of these.
-using ControlMessage = std::variant<Report, Failure, Audit>;
+using ControlMessage = std::variant<Report, Failure, Audit, Cause>;
 
 std::string serialize(const ControlMessage& message);
 

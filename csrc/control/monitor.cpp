@@ -11,18 +11,26 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "transport/tcp/reachability.h"
 
 namespace bucketline {
+namespace {
+
+// Seconds that a goodbye may take. A peer's host may be gone for good, above all after a failure.
+constexpr double kLongestGoodbye = 30;
+constexpr double kLongestGoodbyeAfterFailure = 1;
+
+}  // namespace
 
 Monitor::Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
                  std::vector<Descriptor> connections, int lanes, Patience patience,
-                 std::function<void()> on_failure)
+                 std::function<void()> on_failure, std::vector<int> hosts)
     : rank_(rank),
       labels_(std::move(labels)),
       lanes_(2 * static_cast<size_t>(lanes)),
       transfers_(connections.size()),
       on_failure_(std::move(on_failure)),
-      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_),
+      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_, std::move(hosts)),
       auditor_(rank, static_cast<int>(connections.size()), labels_) {
   const auto world_size = static_cast<int>(connections.size());
   const MessageParser parser(world_size, lanes_.size(), !labels_.are_the_groups_own());
@@ -32,15 +40,13 @@ Monitor::Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
       run();
     } catch (const std::exception& error) {
       blame_self(text("failed: ", error.what()), FailureKind::kOther);
+      connections_.clear();
     }
-    connections_.clear();
   });
 }
 
 std::optional<Failure> Monitor::failure() const {
-  if (!has_failed()) return std::nullopt;
-  const std::lock_guard lock(mutex_);
-  return failure_;
+  return has_failed() ? failure_ : std::nullopt;
 }
 
 void Monitor::fail(const Failure& failure) {
@@ -63,7 +69,7 @@ void Monitor::pronounce(const Failure& failure) {
 
 void Monitor::withdraw(const Failure& failure) {
   if (has_failed()) return;
-  has_spread_ = true;
+  has_spread_ = has_withdrawn_ = true;
   fail(failure);
 }
 
@@ -78,13 +84,31 @@ void Monitor::suspect(int rank, const std::string& symptom) {
 }
 
 void Monitor::join(std::shared_ptr<Relay> relay) {
-  relay->join(this, [this](const Failure& verdict) {
-    const std::lock_guard lock(mutex_);
-    judge_.overhear(verdict);
-    doorbell_.ring();
-  });
+  relay->join(this, [this](Relay::News news, const Failure& failure) { hear(news, failure); });
   const std::lock_guard lock(mutex_);
   relay_ = std::move(relay);
+}
+
+void Monitor::note_raised() {
+  const std::optional<Failure> own = failure();
+  if (!own || own->kind != FailureKind::kPeer || was_raised_.exchange(true)) return;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Relay> relay = relay_;
+  lock.unlock();
+  if (relay) relay->tell_all(Relay::News::kRaised, *own);
+}
+
+void Monitor::hear(Relay::News news, const Failure& failure) {
+  const std::lock_guard lock(mutex_);
+  if (news == Relay::News::kVerdict) {
+    judge_.overhear(failure);
+  } else if (!has_failed()) {
+    causes_.note_raised(failure);
+    for (int peer = 0; peer < std::ssize(transfers_); ++peer) {
+      unposted_causes_.emplace_back(peer, Cause{calls_with(peer, true), failure});
+    }
+  }
+  doorbell_.ring();
 }
 
 Failure Monitor::explain_delay(size_t lane) {
@@ -125,12 +149,42 @@ std::optional<std::string> Monitor::take_warning() {
   return std::exchange(warning_, std::nullopt);
 }
 
-void Monitor::close() {
+void Monitor::close(const WaitCheck& check) {
   if (!thread_.joinable()) return;
   closing_ = true;
   doorbell_.ring();
   thread_.join();
   if (relay_) relay_->leave(this);
+  see_goodbyes_off(check);
+}
+
+// If a question reaches a closed socket, the kernel resets the connection and drops a goodbye that
+// an outage has held up. The peer would then take this rank for dead.
+void Monitor::see_goodbyes_off(const WaitCheck& check) {
+  std::vector<Connection> open = std::move(connections_);
+  std::unique_lock lock(mutex_);
+  const bool is_orderly = !has_failed() || has_withdrawn_;
+  const double limit = is_orderly ? kLongestGoodbye : kLongestGoodbyeAfterFailure;
+  const double deadline = now() + std::min(limit, judge_.timeout());
+  lock.unlock();
+  const auto is_through = [](Connection& connection) {
+    std::array<char, 4096> ignored{};
+    if (!connection.socket || !connection.receive(ignored)) return true;
+    connection.flush();
+    if (!connection.unsent.empty()) return false;
+    // A running peer answers this by closing, which is sooner than a delayed acknowledgement.
+    shutdown(connection.socket.get(), SHUT_WR);
+    return is_acknowledged(connection.socket);
+  };
+  for (int pause_ms = 1; now() < deadline; pause_ms = std::min(2 * pause_ms, 50)) {
+    std::vector<pollfd> watched;
+    for (Connection& connection : open) {
+      if (is_through(connection)) connection.socket = {};
+      if (connection.socket) watched.push_back({connection.socket.get(), POLLIN, 0});
+    }
+    if (watched.empty()) return;
+    if (poll(watched.data(), watched.size(), pause_ms) <= 0 && check) check();
+  }
 }
 
 void Monitor::run() {
@@ -140,7 +194,10 @@ void Monitor::run() {
     last = closing_;
     const double time = now();
     if (!has_failed() && !last) consult_judge(time - std::exchange(before, time));
-    if (const auto own = failure()) spread(*own);
+    // First, so that the others can trace back a verdict in which this rank blames itself.
+    const std::optional<Failure> own = failure();
+    post_causes();
+    if (own) spread(*own);
   }
   std::unique_lock lock(mutex_);
   const std::vector<Audit> last_words = auditor_.last_words();
@@ -169,16 +226,15 @@ void Monitor::exchange_messages() {
 void Monitor::receive_from(int peer) {
   Connection& connection = connections_[peer];
   std::array<char, 4096> bytes{};
-  const ssize_t count = recv(connection.socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
-  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (count <= 0) {
+  const std::optional<size_t> count = connection.receive(bytes);
+  if (!count) {
     connection.socket = {};
     const std::lock_guard lock(mutex_);
-    judge_.lose(peer);
+    judge_.lose(peer, connection.is_unreachable);
     auditor_.lose(peer);
     return;
   }
-  connection.parser.feed({bytes.data(), static_cast<size_t>(count)});
+  connection.parser.feed({bytes.data(), *count});
   try {
     while (const auto message = connection.parser.next()) {
       if (const auto* heard = std::get_if<Report>(&*message)) {
@@ -187,8 +243,11 @@ void Monitor::receive_from(int peer) {
         judge_.hear(peer, *heard);
       } else if (const auto* audit = std::get_if<Audit>(&*message)) {
         hear(peer, *audit);
+      } else if (const auto* cause = std::get_if<Cause>(&*message)) {
+        const std::lock_guard lock(mutex_);
+        causes_.hear(labels_.of(peer), *cause, now());
       } else if (!has_failed()) {
-        spread(std::get<Failure>(*message));
+        spread(trace_back(std::get<Failure>(*message)));
       }
     }
   } catch (const Error& error) {
@@ -208,6 +267,7 @@ void Monitor::hear(int peer, const Audit& audit) {
 
 void Monitor::consult_judge(double elapsed) {
   std::unique_lock lock(mutex_);
+  look_into_silence();
   Judge::Ruling ruling = judge_.rule(elapsed, lanes_, transfers_);
   if (pronounced_) ruling.failure = pronounced_;
   if (!ruling.ask.empty()) auditor_.ask_all();
@@ -222,9 +282,58 @@ void Monitor::consult_judge(double elapsed) {
   }
   lock.unlock();
   judge_consulted_.notify_all();
-  if (ruling.failure) return spread(*ruling.failure);
+  if (ruling.failure) return spread(trace_back(*ruling.failure));
   for (const int peer : ruling.ask) post_report(peer, Report::Reason::kQuestion);
   for (const auto& [peer, question] : audit.questions) post(peer, question);
+}
+
+void Monitor::look_into_silence() {
+  const Descriptor* unacknowledged = nullptr;
+  for (const int peer : judge_.overdue()) {
+    const Descriptor& socket = connections_[peer].socket;
+    if (!socket) continue;
+    if (is_acknowledged(socket)) {
+      judge_.note_acknowledged(peer);
+    } else {
+      unacknowledged = &socket;
+    }
+  }
+  if (unacknowledged != nullptr) judge_.note_own_link(is_link_down(*unacknowledged));
+}
+
+// Collectives, and transfers with this peer. Both ranks count alike.
+uint64_t Monitor::calls_with(int peer, bool counts_unfinished) const {
+  const auto count = [&](const LaneStatus& status) {
+    const LaneView view = status.view();
+    return view.finished() + (counts_unfinished && view.is_active() ? 1 : 0);
+  };
+  uint64_t calls = count(transfers_[peer]);
+  for (const LaneStatus& lane : lanes_) calls += count(lane);
+  return calls;
+}
+
+Failure Monitor::trace_back(const Failure& verdict) const {
+  const std::lock_guard lock(mutex_);
+  return causes_.trace_back(verdict, now(), [this](int label) {
+    int peer = 0;
+    while (labels_.of(peer) != label) ++peer;
+    return calls_with(peer, false);
+  });
+}
+
+void Monitor::post_causes() {
+  std::unique_lock lock(mutex_);
+  const auto causes = std::exchange(unposted_causes_, {});
+  lock.unlock();
+  for (const auto& [peer, cause] : causes) post(peer, cause);
+}
+
+std::optional<size_t> Monitor::Connection::receive(std::span<char> bytes) {
+  const ssize_t count = recv(socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+  if (count > 0) return count;
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+  is_unreachable |= count < 0 && means_unreachable(errno);
+  return std::nullopt;
 }
 
 void Monitor::Connection::flush() {
@@ -232,6 +341,7 @@ void Monitor::Connection::flush() {
   const ssize_t count =
       send(socket.get(), unsent.data(), unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (count > 0) unsent.erase(0, static_cast<size_t>(count));
+  is_unreachable |= count < 0 && means_unreachable(errno);
 }
 
 void Monitor::post(int peer, const ControlMessage& message) {
@@ -249,7 +359,7 @@ void Monitor::spread(const Failure& failure) {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Relay> relay = relay_;
     lock.unlock();
-    if (relay) relay->tell_all(failure);
+    if (relay) relay->tell_all(Relay::News::kVerdict, failure);
   }
   fail(failure);
 }

@@ -6,11 +6,15 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "base/clock.h"
 #include "control/auditor.h"
+#include "control/causes.h"
 #include "control/judge.h"
 #include "control/relay.h"
 #include "control/status.h"
@@ -25,7 +29,7 @@ class Monitor {
   // `on_failure` is called once, on any thread.
   Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
           std::vector<Descriptor> connections, int lanes, Patience patience,
-          std::function<void()> on_failure);
+          std::function<void()> on_failure, std::vector<int> hosts = {});
   ~Monitor() { close(); }
 
   LaneStatus& host_lane(size_t lane) { return lanes_[lane]; }
@@ -53,6 +57,8 @@ class Monitor {
   // `reason` and `symptom` continue a sentence that starts with the rank.
   void blame_self(const std::string& reason, FailureKind kind = FailureKind::kPeer);
   void suspect(int rank, const std::string& symptom);
+  // The failure is about to reach the caller, who may then leave the relay's other groups too.
+  void note_raised();
   // Shares verdicts with the relay's other groups from now on. At most once.
   void join(std::shared_ptr<Relay> relay);
 
@@ -64,23 +70,33 @@ class Monitor {
   // A warning that nobody takes within a moment goes to the standard error stream.
   std::optional<std::string> take_warning();
 
-  // Tells the others how far this rank came, and ends the thread. Not for two threads at once.
-  void close();
+  // Ends the thread, tells the others how far this rank came, and waits until their hosts have
+  // that. Not for two threads at once.
+  void close(const WaitCheck& check = {});
 
  private:
   struct Connection {
     Descriptor socket;
     MessageParser parser;
     std::string unsent;
+    bool is_unreachable = false;
 
     void flush();
+    // The bytes that have come, or none once the connection has ended.
+    std::optional<size_t> receive(std::span<char> bytes);
   };
 
   void run();
   void exchange_messages();
   void receive_from(int peer);
   void hear(int peer, const Audit& audit);
+  void hear(Relay::News news, const Failure& failure);
   void consult_judge(double elapsed);
+  void look_into_silence();
+  uint64_t calls_with(int peer, bool counts_unfinished) const;
+  Failure trace_back(const Failure& verdict) const;
+  void post_causes();
+  void see_goodbyes_off(const WaitCheck& check);
   void post(int peer, const ControlMessage& message);
   void spread(const Failure& failure);
   void post_report(int peer, Report::Reason reason);
@@ -98,8 +114,10 @@ class Monitor {
   std::condition_variable judge_consulted_;
   Judge judge_;
   Auditor auditor_;
+  Causes causes_;
+  std::vector<std::pair<int, Cause>> unposted_causes_;
   std::shared_ptr<Relay> relay_;
-  std::optional<Failure> failure_;
+  std::optional<Failure> failure_;  // set once, before `failed_`
   std::optional<Failure> pronounced_;
   std::optional<std::string> warning_;
   double warned_at_ = 0;
@@ -108,6 +126,8 @@ class Monitor {
   std::atomic<uint32_t> audited_{0};  // a bit for each lane
   std::atomic<bool> failed_{false};
   std::atomic<bool> has_spread_{false};
+  std::atomic<bool> has_withdrawn_{false};
+  std::atomic<bool> was_raised_{false};
   std::atomic<bool> closing_{false};
   std::thread thread_;
 };

@@ -4,26 +4,45 @@
 #include <utility>
 
 namespace bucketline {
+namespace {
 
-Roll::Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes)
+bool is_silent(const Roll::Peer& peer, double time) {
+  return peer.asked_at && time - *peer.asked_at >= kAnswerWithin;
+}
+
+}  // namespace
+
+Roll::Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
+           std::vector<int> hosts)
     : rank_(rank),
       hostnames_(std::move(hostnames)),
       labels_(std::move(labels)),
-      peers_(hostnames_.size(), {.report = {.lanes = std::vector<LaneView>(lanes)}}) {}
+      peers_(hostnames_.size(), {.report = {.lanes = std::vector<LaneView>(lanes)}}),
+      hosts_(std::move(hosts)) {
+  while (hosts_.size() < hostnames_.size()) {
+    const auto first = std::ranges::find(hostnames_, hostnames_[hosts_.size()]);
+    hosts_.push_back(static_cast<int>(first - hostnames_.begin()));
+  }
+}
 
 void Roll::hear(int peer, const Report& report, double time) {
   Peer& known = peers_[peer];
   known.report = report;
   known.asked_at.reset();
+  known.is_acknowledged = false;
   if (report.reason != Report::Reason::kGoodbye) return;
   known.presence = Presence::kClosed;
   known.left_at = time;
 }
 
-void Roll::lose(int peer, double time) {
-  if (peers_[peer].presence != Presence::kHere) return;
-  peers_[peer].presence = Presence::kLost;
-  peers_[peer].left_at = time;
+void Roll::lose(int peer, double time, bool is_unreachable) {
+  Peer& known = peers_[peer];
+  if (known.presence != Presence::kHere) return;
+  known.presence = Presence::kLost;
+  known.left_at = time;
+  known.is_unreachable = is_unreachable;
+  // A rank that has died must not pass for the silent one in a later failure.
+  if (!is_unreachable) known.asked_at.reset();
 }
 
 std::vector<int> Roll::ask(double time) {
@@ -38,8 +57,13 @@ std::vector<int> Roll::unanswered() const {
 }
 
 std::vector<int> Roll::silent(double time) const {
-  return where(
-      [time](const Peer& peer) { return peer.asked_at && time - *peer.asked_at >= kAnswerWithin; });
+  return where([time](const Peer& peer) { return is_silent(peer, time); });
+}
+
+std::vector<int> Roll::out_of_reach(double time) const {
+  return where([time](const Peer& peer) {
+    return peer.is_unreachable || (is_silent(peer, time) && !peer.is_acknowledged);
+  });
 }
 
 std::string Roll::describe(const std::vector<int>& ranks) const {

@@ -24,17 +24,25 @@ class Roll {
     Presence presence = Presence::kHere;
     double left_at = 0;
     std::optional<double> asked_at{};  // while a question is open
+    bool is_acknowledged = false;      // its host has acknowledged the open one
+    bool is_unreachable = false;       // it is lost because its host stopped acknowledging
   };
 
-  Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes);
+  // Ranks of one host have the same number in `hosts`. Without those, the hostnames decide.
+  Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
+       std::vector<int> hosts);
 
   int own_rank() const { return rank_; }
   size_t size() const { return peers_.size(); }
   const Peer& operator[](int rank) const { return peers_[rank]; }
   const Labels& labels() const { return labels_; }
+  int host_of(int rank) const { return hosts_[rank]; }
+  bool is_own_link_down() const { return is_own_link_down_; }
 
   void hear(int peer, const Report& report, double time);
-  void lose(int peer, double time);
+  void lose(int peer, double time, bool is_unreachable);
+  void note_acknowledged(int peer) { peers_[peer].is_acknowledged = true; }
+  void note_own_link(bool is_down) { is_own_link_down_ = is_down; }
   // Opens a question to each rank that is here and has none open, and returns those ranks.
   std::vector<int> ask(double time);
 
@@ -48,6 +56,8 @@ class Roll {
   }
   std::vector<int> unanswered() const;
   std::vector<int> silent(double time) const;
+  // Not even their hosts have been heard from.
+  std::vector<int> out_of_reach(double time) const;
 
   // "ranks 2, 3 (on host)"
   std::string describe(const std::vector<int>& ranks) const;
@@ -57,6 +67,8 @@ class Roll {
   std::vector<std::string> hostnames_;
   Labels labels_;
   std::vector<Peer> peers_;
+  std::vector<int> hosts_;
+  bool is_own_link_down_ = false;
 };
 
 }  // namespace bucketline

@@ -1,6 +1,8 @@
 #include "control/verdicts.h"
 
 #include <algorithm>
+#include <set>
+#include <utility>
 
 namespace bucketline {
 namespace {
@@ -94,6 +96,29 @@ std::string Stall::name_lane(const Roll& roll) const {
   return text(index < host_lanes ? "lane " : "GPU lane ", index % host_lanes);
 }
 
+std::optional<Blame> blame_own_side(const Roll& roll, double time) {
+  const std::vector<int> beyond = roll.out_of_reach(time);
+  std::vector<int> side;
+  std::set<int> near_hosts;
+  for (int rank = 0; std::cmp_less(rank, roll.size()); ++rank) {
+    if (roll[rank].presence != Presence::kHere || std::ranges::binary_search(beyond, rank))
+      continue;
+    side.push_back(rank);
+    near_hosts.insert(roll.host_of(rank));
+  }
+  std::set<int> far_hosts;
+  for (const int rank : beyond) {
+    if (!near_hosts.contains(roll.host_of(rank))) far_hosts.insert(roll.host_of(rank));
+  }
+  const bool is_link_down = roll.is_own_link_down() && !far_hosts.empty();
+  const bool is_alone = beyond.size() > 1 && beyond.size() + 1 == roll.size();
+  if (!is_link_down && !is_alone && far_hosts.size() <= near_hosts.size()) return std::nullopt;
+  return Blame{side, text(roll.describe(side),
+                          verb(side, " hears from no other rank, and seems cut off",
+                               " hear from no other rank, and seem cut off"),
+                          is_link_down ? ": the link is down" : "")};
+}
+
 std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double time) {
   const std::vector<int> gone = left_early(stall, roll);
   const auto is_missed = [&](int rank) {
@@ -103,6 +128,9 @@ std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double
   // A death comes first: ranks that closed may have left because of it.
   std::vector<int> lost = gone;
   std::erase_if(lost, [&](int rank) { return roll[rank].presence != Presence::kLost; });
+  if (std::ranges::any_of(lost, [&](int rank) { return roll[rank].is_unreachable; })) {
+    if (auto own = blame_own_side(roll, time)) return own;
+  }
   if (!lost.empty()) {
     return Blame{lost, text(roll.describe(lost),
                             stall.lane ? " died before finishing " : " died before its part in ",
@@ -113,11 +141,8 @@ std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double
 }
 
 std::optional<Blame> blame_silent(const Stall& stall, const Roll& roll, double time) {
+  if (auto own = blame_own_side(roll, time)) return own;
   std::vector<int> silent = roll.silent(time);
-  if (silent.size() > 1 && silent.size() + 1 == roll.size()) {
-    const std::vector<int> own = {roll.own_rank()};
-    return Blame{own, text(roll.describe(own), " hears from no other rank, and seems cut off")};
-  }
   if (stall.peer != kAnySource) {
     const std::vector<int> chain = chain_of_waits(stall.peer, roll);
     // In a collective, the last one waits for all ranks.

@@ -26,6 +26,10 @@ struct Stall {
   std::string name_lane(const Roll& roll) const;
 };
 
+// This rank and those that it still reaches, if they rather than the others seem cut off: its own
+// link is down, or most hosts are out of reach, or all ranks are.
+std::optional<Blame> blame_own_side(const Roll& roll, double time);
+
 // The ranks that have left without doing their part, once the call has had its grace.
 std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double time);
 

@@ -33,8 +33,9 @@ Communicator::Communicator(Endpoint& endpoint, const Roster& roster, Processors 
       topology_(topology_of(roster, processors)),
       link_(host_link(topology_, roster.lanes, roster.shares_memory, roster.lossless)),
       mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
-      monitor_(roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control),
-               roster.lanes, patience, [doorbell = mesh_.doorbell] { doorbell->ring(); }),
+      monitor_(
+          roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control), roster.lanes,
+          patience, [doorbell = mesh_.doorbell] { doorbell->ring(); }, topology_.hosts),
       engine_(topology_, link_, mesh_, monitor_) {}
 
 void Communicator::prepare(Operation& operation) {
@@ -92,18 +93,18 @@ bool Communicator::is_completed(const Operation& operation) {
 }
 
 void Communicator::close(bool abort, const WaitCheck& check) {
-  const auto shut_down = [this] {
+  const auto shut_down = [this](const WaitCheck& while_leaving) {
     const std::lock_guard lock(closing_);
     engine_.stop();
-    monitor_.close();
+    monitor_.close(while_leaving);
   };
   try {
     if (!abort) engine_.drain(check);
   } catch (...) {
-    shut_down();
+    shut_down({});
     throw;
   }
-  shut_down();
+  shut_down(check);
 }
 
 void Communicator::abort(const std::string& reason) {

@@ -88,6 +88,7 @@ void Engine::throw_failure(Lock& lock) {
   const std::optional<Failure> failure = monitor_.failure();
   if (!failure) throw Error("the communicator is closed");
   await_all(lock);
+  monitor_.note_raised();
   throw Error(*failure);
 }
 
@@ -104,7 +105,7 @@ void Engine::submit(std::shared_ptr<Operation> operation) {
   if (is_transfer(submitted.signature.collective) && !driven_) {
     return take_turn(lock, [this] { pass(); });
   }
-  const bool needs_driver = !driven_;
+  const bool needs_driver = !driven_ && !submitted.call.request.is_awaited_soon;
   lock.unlock();
   if (needs_driver) work_.notify_one();
 }
@@ -197,7 +198,9 @@ void Engine::await_all(Lock& lock) {
 void Engine::serve_in_background() {
   Lock lock(mutex_);
   while (true) {
-    work_.wait(lock, [this] { return stopping_ || (pending_ != 0 && !driven_); });
+    // It looks now and then, since a call that is awaited soon does not wake it.
+    const auto has_work = [this] { return stopping_ || (pending_ != 0 && !driven_); };
+    if (!work_.wait_for(lock, std::chrono::duration<double>(kCheckInterval), has_work)) continue;
     if (stopping_) return;
     take_turn(lock, [this] { drive({.in_background = true}); });
   }

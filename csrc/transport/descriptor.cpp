@@ -50,7 +50,7 @@ Descriptor::Descriptor(int result, const std::string& action)
 }
 
 Descriptor::~Descriptor() {
-  if (number_ < 0 || generation_ != fork_generation()) return;
+  if (get() < 0) return;
   const std::lock_guard lock(registry().mutex);
   registry().open.erase(number_);
   close(number_);

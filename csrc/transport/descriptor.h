@@ -10,7 +10,8 @@ namespace bucketline {
 uint32_t fork_generation();
 
 // An owned file descriptor. A forked child closes its copy at once: a DataLoader worker that kept a
-// socket open would hide its parent's death from the other ranks.
+// socket open would hide its parent's death from the other ranks. The child's object is then empty,
+// since its number may soon be another file's.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -23,8 +24,8 @@ class Descriptor {
   }
   ~Descriptor();
 
-  int get() const { return number_; }
-  explicit operator bool() const { return number_ >= 0; }
+  int get() const { return generation_ == fork_generation() ? number_ : -1; }
+  explicit operator bool() const { return get() >= 0; }
 
  private:
   void swap(Descriptor& other) noexcept {

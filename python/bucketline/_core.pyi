@@ -30,6 +30,7 @@ class Request:
         lane: int,
         half: str,
         as_is: bool = False,
+        is_awaited_soon: bool = False,
     ) -> None: ...
 
 @final
@@ -82,6 +83,7 @@ class Run(Protocol):
     With compression, `residuals` are added to the inputs, and then hold the rounding errors.
     An all-reduce can run as its "first" `half`, and later without `op` as its "second".
     A call that travels `as_is` is never packed by the lossless codec.
+    One that `is_awaited_soon` wakes no thread, and starts within 50 ms if nobody waits for it.
     "send" and "recv" take a `peer` and a `tag`, and "all_to_all" takes the sizes.
     """
 
@@ -104,6 +106,7 @@ class Run(Protocol):
         lane: int = 0,
         half: str = "both",
         as_is: bool = False,
+        is_awaited_soon: bool = False,
         async_op: bool = False,
     ) -> Any: ...
 
@@ -137,6 +140,7 @@ class Dispatcher:
     def await_gpu(self) -> None: ...
     def reduce_in_place(self, packs_below: int, /) -> None: ...
     def is_busy(self) -> bool: ...
+    def exchange(self, own: str, /) -> list[str]: ...
     def abort(self, reason: str, /) -> None: ...
     def fail(self, error: Error, /) -> None: ...
     def withdraw(self, error: Error, /) -> None: ...

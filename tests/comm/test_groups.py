@@ -1,5 +1,8 @@
 """Process groups that torch's own functions did not make, or that have no working store."""
 
+import gc
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -56,6 +59,32 @@ def _communicate_and_train(kind):
 )
 def test_a_group_made_by_hand(kind, ranks):
     run_ranks(ranks, _communicate_and_train, kind)
+
+
+def _listening_ports():
+    own = {path.readlink().name for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    tables = (Path("/proc/self/net", name) for name in ("tcp", "tcp6"))
+    lines = (line for table in tables if table.exists() for line in table.read_text().splitlines())
+    rows = map(str.split, lines)
+    return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+
+
+def _own_store():
+    group = _by_hand("none")
+    before = _listening_ports()
+    assert before  # Gloo's
+    gc.disable()
+    with bucketline.Communicator(group) as comm:
+        assert _listening_ports() == before
+        texts = ["", "a longer text"]
+        assert comm._context.gpu.exchange(texts[comm.rank]) == texts
+    with pytest.raises(bucketline.MismatchError) as kept:
+        bucketline.Communicator(group, lanes=1 + group.rank())
+    assert _listening_ports() == before, kept
+
+
+def test_a_store_of_our_own_closes_when_set_up_ends_or_fails():
+    run_ranks(2, _own_store)
 
 
 def _bare_backend():

@@ -54,7 +54,7 @@ def main():
 
     # The last leaf of the tree hears nothing for longer than the timeout.
     set_own_rate(0.01)
-    with Communicator(group, timeout=1.5) as comm:
+    with Communicator(group, timeout=1.5, lossless=False) as comm:
         tensor, start = torch.full((300_000,), float(RANK)), time.monotonic()
         comm.broadcast(tensor, algorithm="tree")
         comm.barrier()

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bench.harness.cluster import Cluster
 from namespaces import needs_namespaces
 from ranks import run_python
@@ -16,6 +18,23 @@ def test_addresses_ipv6_slow_links_and_a_cut_cable():
     with Cluster(5) as cluster:
         command = [sys.executable, str(HERE / "on_five_hosts.py")]
         cluster.run(command, timeout=200, environment={"PYTHONPATH": str(HERE.parents[1])})
+
+
+def _with_outages(hosts, case, folder):
+    with Cluster(hosts) as cluster:
+        command = [sys.executable, HERE / "with_outages.py", case, folder]
+        cluster.run(command, timeout=100, environment={"PYTHONPATH": str(HERE.parents[1])})
+
+
+@needs_namespaces
+def test_a_goodbye_outlasts_an_outage(tmp_path):
+    _with_outages(2, "goodbye", tmp_path)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("hosts", [(1, 1, 2), (2, 2)])
+def test_all_ranks_name_those_of_a_host_that_is_cut_off(hosts, tmp_path):
+    _with_outages(hosts, "cut_off", tmp_path)
 
 
 @needs_namespaces

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import Communicator, Error
+from bucketline._comm.context import Context, Relay
 from ranks import run_ranks
 
 MIB = 1 << 20
@@ -145,27 +147,51 @@ def test_running_out_is_an_error(kind):
     run_ranks(3, _short_of, kind, timeout=100)
 
 
-def _forks():
-    with Communicator() as comm:
-        tensor = torch.ones(100_000)
-        comm.all_reduce(tensor, async_op=True).wait()
-        if (child := os.fork()) == 0:
-            status = 1
-            try:
-                with pytest.raises(Error, match="forked child"):
-                    comm.barrier()
-                comm.close()
-                gc.collect()
-                status = 0
-            finally:
-                os._exit(status)
-        assert os.waitpid(child, 0)[1] == 0
-        comm.all_reduce(tensor, async_op=True).wait()
-        assert (tensor == 4).all()
+def _use_in_a_child(context, pending, relay, folder):
+    """Its files get the numbers that the parent's descriptors had."""
+    files = [(folder / f"{dist.get_rank()}-{number}").open("wb") for number in range(40)]
+    for use in (lambda: context.run("barrier"), pending.wait, pending.is_completed):
+        with pytest.raises(Error, match="forked child"):
+            use()
+    with pytest.raises(Error, match="forked child"):
+        context.set_timeout(1)
+    context.abort("in the child")
+    # A failure of the child's own goes to every group that the relay knows.
+    alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    own = Context(alone, lanes=1, transport="auto", timeout=9, job_ranks=[0], relay=relay)
+    own.abort("in the child")
+    with pytest.raises(Error, match="in the child"):
+        own.run("barrier")
+    own.close()
+    context._finalizer()  # as at exit
+    context.close()
+    gc.collect()
+    assert not any(os.fstat(each.fileno()).st_size for each in files)
 
 
-def test_a_forked_child_gets_an_error_and_harms_nothing():
-    run_ranks(2, _forks)
+def _forks(folder):
+    relay, rank, tensor = Relay(), dist.get_rank(), torch.ones(100_000)
+    context = Context(None, lanes=1, transport="auto", timeout=60, job_ranks=[0, 1], relay=relay)
+    context.run("all_reduce", tensor, async_op=True).get_future().wait()
+    pending = context.run("recv", torch.ones(1), peer=1 - rank, async_op=True)
+    dist.barrier()
+    if (child := os.fork()) == 0:
+        try:
+            _use_in_a_child(context, pending, relay, folder)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+    context.run("send", torch.ones(1), peer=1 - rank)
+    context.run("all_reduce", tensor, async_op=True).wait()
+    assert (tensor == 4).all()
+    context.close()
+
+
+def test_a_forked_child_gets_an_error_and_harms_nothing(tmp_path):
+    run_ranks(2, _forks, tmp_path)
 
 
 def _exits_without_closing():

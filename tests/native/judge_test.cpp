@@ -3,9 +3,11 @@
 
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "base/clock.h"
+#include "control/causes.h"
 #include "control/judge.h"
 
 namespace bucketline::testing {
@@ -20,7 +22,10 @@ class Court {
   // What a rank answers, if anything.
   using Answers = std::function<std::optional<LaneView>(int rank)>;
 
-  Court() { lanes[0].start(kCall); }
+  explicit Court(std::vector<int> hosts = {})
+      : judge(0, {"ant", "ant", "bee", "bee", "cat"}, 2, {}, {}, std::move(hosts)) {
+    lanes[0].start(kCall);
+  }
 
   // Until the verdict, or for `seconds`.
   void sit(double seconds, const Answers& answers) {
@@ -42,7 +47,7 @@ class Court {
                     text("wanted '", words, "', got '", found.message, "'"));
   }
 
-  Judge judge{0, {"ant", "ant", "bee", "bee", "cat"}, 2, {}};
+  Judge judge;
   std::vector<LaneStatus> lanes{2};
   double time = 0;
   std::optional<Failure> failure;
@@ -108,6 +113,89 @@ TEST_CASE("a stall warns after a minute and fails at the timeout") {
   blocked.lanes[0].wait_on(4);
   blocked.sit(603, all_but(0, kInCall));
   blocked.expect(FailureKind::kTimeout, {4}, "no data moves between rank 4 (on cat) and rank 0");
+}
+
+std::optional<LaneView> only_rank_1(int rank) {
+  return rank == 1 ? std::optional(kInCall) : std::nullopt;
+}
+
+TEST_CASE("a host that is cut off blames its own ranks") {
+  Court stalled;
+  stalled.sit(601, only_rank_1);
+  stalled.expect(FailureKind::kTimeout, {0, 1}, "ranks 0, 1 (on ant) hear from no other rank");
+
+  Court given_up;
+  given_up.sit(5, only_rank_1);
+  given_up.judge.lose(2, true);
+  given_up.sit(1, only_rank_1);
+  given_up.expect(FailureKind::kPeer, {0, 1}, "cut off");
+
+  Court broken;
+  broken.judge.suspect(2, "lost its connection");
+  broken.sit(1, only_rank_1);
+  broken.expect(FailureKind::kPeer, {0, 1}, "cut off");
+
+  Court told;
+  told.judge.overhear({FailureKind::kTimeout, "rank 4 does not answer", {4}});
+  told.sit(1, only_rank_1);
+  told.expect(FailureKind::kTimeout, {0, 1}, "cut off");
+
+  Court impatient;
+  impatient.sit(1, only_rank_1);
+  REQUIRE(impatient.judge.explain_delay(0).ranks == std::vector{0, 1});
+}
+
+TEST_CASE("a host that is not cut off blames the silent ranks") {
+  Court healthy;
+  healthy.sit(601, [](int rank) { return rank == 4 ? kInCall : only_rank_1(rank); });
+  healthy.expect(FailureKind::kTimeout, {2, 3}, "do not answer");
+
+  Court stopped;
+  for (const int rank : {2, 3, 4}) stopped.judge.note_acknowledged(rank);
+  stopped.sit(601, only_rank_1);
+  stopped.expect(FailureKind::kTimeout, {2, 3, 4}, "do not answer");
+
+  // Of two hosts, only a link that is down tells which one is cut off.
+  for (const bool is_down : {false, true}) {
+    Court court({0, 0, 2, 2, 2});
+    court.judge.note_own_link(is_down);
+    court.sit(601, only_rank_1);
+    court.expect(FailureKind::kTimeout, is_down ? std::vector{0, 1} : std::vector{2, 3, 4},
+                 is_down ? "the link is down" : "do not answer");
+  }
+}
+
+TEST_CASE("a rank that died earlier is not named again") {
+  Court told;
+  told.lanes[0].finish();
+  told.judge.lose(2);
+  told.judge.overhear({FailureKind::kPeer, "ranks 2, 7 died", {2, 7}});
+  told.sit(1, all_but(2, std::nullopt));
+  told.expect(FailureKind::kPeer, {2}, "rank 2 (on bee) died");
+
+  Court bystander;
+  bystander.sit(1, all_but(3, std::nullopt));
+  bystander.lanes[0].finish();
+  bystander.judge.lose(3);
+  bystander.judge.suspect(1, "closed its connection");
+  bystander.sit(1, all_but(3, std::nullopt));
+  bystander.expect(FailureKind::kPeer, {1}, "closed its connection");
+}
+
+TEST_CASE("a departure is traced to its cause unless the job has carried on") {
+  const Failure death{FailureKind::kPeer, "rank 7 died", {7}};
+  Causes causes;
+  causes.hear(2, {5, death}, 100);
+  const auto blamed = [&](const std::vector<int>& ranks, double time, uint64_t calls) {
+    return causes.trace_back({FailureKind::kPeer, "left", ranks}, time, [=](int) { return calls; })
+        .ranks;
+  };
+  REQUIRE(blamed({2}, 101, 5) == std::vector{7});
+  REQUIRE(blamed({2}, 101, 6) == std::vector{2});
+  REQUIRE(blamed({2}, 200, 5) == std::vector{2});
+  REQUIRE(blamed({1}, 101, 5) == std::vector{1});
+  causes.note_raised(death);
+  REQUIRE(blamed({2}, 101, 5) == std::vector{2});
 }
 
 TEST_CASE("movement anywhere and a suspended job are no timeout") {

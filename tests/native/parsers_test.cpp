@@ -73,6 +73,7 @@ TEST_CASE("damaged messages do no harm") {
       bytes_of(Hello{{}, 2, 1}),
       serialize(Report{Report::Reason::kAnswer, {{1, 7, {}}, {}}}) +
           serialize(Audit{.digest = {1, 2}}) +
+          serialize(Cause{4, {FailureKind::kPeer, "rank 1 died", {1}}}) +
           serialize(Failure{FailureKind::kPeer, "rank 2 died", {2}}),
       bytes_of(std::array<uint64_t, 2>{0, 5}) + "hello",
       three_transfers(),

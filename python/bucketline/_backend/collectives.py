@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
 from bucketline._backend import sparse, versions
-from bucketline._backend.failures import RELAY, first_cause
 from bucketline._backend.tensors import are_even_shares, by_rank, movable, only, private_copies
 from bucketline._backend.work import Results, Work
-from bucketline._comm.context import ANY_SOURCE, Context
+from bucketline._comm.context import ANY_SOURCE, Context, Relay
 from bucketline._errors import CollectiveTimeout, Error
 
 Tensor = torch.Tensor
@@ -28,6 +27,7 @@ NAME = "bucketline"
 # Gets each new Work, while a call is on its way through torch's dispatcher.
 STARTED: ContextVar[list[Work] | None] = ContextVar("started", default=None)
 
+_RELAY = Relay()  # lets the groups of a process agree on who failed
 _NO_TIME, _SHORTEST_TIME = timedelta(0), timedelta(milliseconds=1)
 _LATER = SimpleNamespace(asyncOp=True, timeout=_NO_TIME)  # the options of a send or receive
 _PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
@@ -55,7 +55,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
             transport="auto",
             timeout=timeout,
             job_ranks=job_ranks,
-            relay=RELAY,
+            relay=_RELAY,
         )
         self.store, self.group_name = store, ""
         self.options = versions.BackendOptions(NAME, timeout)
@@ -266,7 +266,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         except Error as error:
             if has_timeout and isinstance(error, CollectiveTimeout):
                 self.context.fail(error)
-            raise first_cause(error) from None
+            raise
         if opts is not _LATER:
             self._last_started = part
             self._collectives += 1

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from bucketline import _core
-from bucketline._backend.failures import first_cause
 from bucketline._backend.versions import CallbackWork, untraced
 from bucketline._comm.completer import is_in_callback
 from bucketline._comm.context import Context
@@ -49,8 +48,6 @@ class Work(dist.Work):
         try:
             for part in self._parts:
                 part.wait(deadline and max(deadline - time.monotonic(), _SHORTEST_WAIT))
-        except Error as error:
-            raise first_cause(error) from None
         finally:
             # As with Gloo, the future is done afterwards, and its callbacks have run.
             if self._after_callbacks and self._has_ended() and not is_in_callback():
@@ -77,7 +74,7 @@ class Work(dist.Work):
             for part in self._parts:
                 part.is_completed()
         except Error as error:
-            return first_cause(error)
+            return error
         return None
 
     def result(self) -> list[torch.Tensor]:
@@ -120,5 +117,5 @@ class Work(dist.Work):
 @untraced
 def _deliver(results: list[torch.Tensor], outcome: Any) -> list[torch.Tensor]:
     if (error := outcome.value()) is not None:
-        raise first_cause(error)
+        raise error
     return results

@@ -14,6 +14,7 @@ from bucketline import _core, _options
 from bucketline._comm import rendezvous
 from bucketline._comm.completer import Callback, Completer
 from bucketline._comm.gpu import Gpu
+from bucketline._comm.rendezvous.agreement import OPEN_GROUPS
 from bucketline._errors import Error
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
@@ -72,10 +73,12 @@ class Context:
         self.locations = connection.locations
         self.hosts = tuple(location.host for location in self.locations)
         self.shared_cores = connection.shared_cores
-        exchange = connection.meeting.exchange
-        self.gpu = Gpu(self.rank, self.hosts, self.lanes, on_gpu, seconds, exchange)
-        check_options = functools.partial(_check_options, self.world_size, self.lanes)
         dispatcher = connection.dispatcher
+        weak = weakref.proxy(dispatcher)  # which holds the GPU's path
+        self.gpu = Gpu(
+            self.rank, self.hosts, self.lanes, on_gpu, seconds, lambda own: weak.exchange(own)
+        )
+        check_options = functools.partial(_check_options, self.world_size, self.lanes)
         if relay is not None:
             dispatcher.join(relay)
         self._completer = completer = Completer(dispatcher.endings())
@@ -206,6 +209,7 @@ def is_orderly(cause: BaseException | None) -> bool:
 
 
 def _close(dispatcher: _core.Dispatcher, completer: Completer, cause: BaseException | None) -> None:
+    OPEN_GROUPS.pop(dispatcher, None)
     dispatcher.close(None if is_orderly(cause) else f"left after {type(cause).__name__}: {cause}")
     completer.join()
 
@@ -231,6 +235,7 @@ def _check_options(
     lane: object = 0,
     half: str = "both",
     as_is: bool = False,
+    is_awaited_soon: bool = False,
 ) -> _core.Request:
     if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
         op = op.op  # type: ignore[attr-defined]
@@ -251,4 +256,5 @@ def _check_options(
         lane=_options.check_integer("lane", lane, 0, lanes - 1),
         half=half,
         as_is=as_is,
+        is_awaited_soon=is_awaited_soon,
     )

@@ -38,6 +38,8 @@ class Backward:
     follows_layout: bool = True  # the buckets so far are those of the last pass
     is_numbered: bool = True  # DDP tells which bucket is the last
     arrivals: int = 0
+    last_arrived_at: float = 0.0
+    is_awaited_soon: bool = False  # what is sent from now on
     parameter_ids: set[int] = field(default_factory=set)
 
     # These five are by dense bucket.

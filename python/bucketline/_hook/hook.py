@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -42,6 +43,9 @@ from bucketline._planning import Group, Workload
 
 # How long a save waits for gradients that are on their way, unless the steps are longer.
 _SECONDS_FOR_SAVING = 10.0
+# If autograd ends this soon after the last bucket, the training thread moves the host's last group
+# itself, which is faster than handing it to the background and back.
+_SHORT_TAIL = 1e-3
 # Ranks connect together, so any two hooks get their numbers in the same order on all ranks.
 _NUMBERS = itertools.count(1)
 
@@ -79,6 +83,7 @@ class Hook:
         self._group_ending_at: dict[int, Group] = {}
         self._has_failed = False
         self._revision = Revision(self._control)
+        self._tail = math.inf  # from the last bucket to the end of autograd, in the last step
         self.steps = 0
         self.layout: Layout = ()
         self._landmarks = Landmarks(self.recorder, module.dense)
@@ -190,6 +195,8 @@ class Hook:
             self._restart(self._backward)
         backward = self._backward or self._begin()
         backward.count(arrival)
+        if arrival.is_last and not backward.step.staleness:
+            backward.is_awaited_soon = self._tail < _SHORT_TAIL and not self.context.gpu.is_open
         if arrival.buffer.is_sparse:
             backward.hold_sparse(arrival, self._module.process_group)
         else:
@@ -204,6 +211,7 @@ class Hook:
                 for group in self.tuner.plan.groups:
                     self._send_unsent(backward, group)
             self._delivery.end_sending(backward)
+            backward.last_arrived_at = time.monotonic()
             arrival.before_ddp_waits(functools.partial(self._finish_or_abort, backward), self._turn)
 
     @never_compiled
@@ -211,6 +219,7 @@ class Hook:
         self._or_abort(self._finish, backward)
 
     def _finish(self, backward: Backward) -> None:
+        self._tail = time.monotonic() - backward.last_arrived_at
         self.recorder.end_backward(backward.step)
         self._delivery.deliver(backward)
         self._end_step(backward)

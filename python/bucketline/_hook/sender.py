@@ -65,7 +65,9 @@ class Sender:
             self._reduce_scatter(backward, group, layout, calls)
             return
         for call in calls:
-            self._start(backward.step, group, layout, *call)
+            self._start(
+                backward.step, group, layout, *call, is_awaited_soon=backward.is_awaited_soon
+            )
 
     def gather(self, backward: Backward, halved: Halved) -> list[Work]:
         """Starts what is left of a group that was reduce-scattered."""
@@ -172,6 +174,7 @@ class Sender:
         errors: Sequence[torch.Tensor] = (),
         *,
         half: str = "both",
+        is_awaited_soon: bool = False,
     ) -> Work:
         """`layout` has the buckets whose rounding errors the call changes."""
         size = sum(tensor.nbytes for tensor in tensors)
@@ -186,6 +189,7 @@ class Sender:
             lane=group.lane,
             half=half,
             async_op=True,
+            is_awaited_soon=is_awaited_soon,
         )
         step.collectives += 1
         step.submitting += time.monotonic() - start

@@ -1,6 +1,8 @@
 """The hook blocks only once autograd has ended, and completes every future that DDP waits for."""
 
 import functools
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -9,16 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
+from bucketline._hook import hook
 from hook.harness import (
     WAYS,
     Mlp,
     assert_close,
     assert_identical,
+    batch,
     hooked,
     like_stock,
     seeded,
     sgd,
     train,
+    watching_all_reduces,
 )
 from hook.models import Interleaved
 from hook.references import assert_delayed, delayed
@@ -59,6 +64,28 @@ def _a_collective_after_the_last_bucket():
 
 def test_connecting_waiting_and_planning_all_come_after_autograd():
     run_ranks(2, _a_collective_after_the_last_bucket)
+
+
+def _a_long_tail():
+    ddp = hooked(Mlp(), plan="single")
+
+    def loss(model, step):
+        inputs = batch(step).requires_grad_()
+        # Autograd runs what was made earliest last, and so after every parameter.
+        (early := inputs * 1).register_hook(lambda _: time.sleep(0.01))
+        return model(early).sum()
+
+    train(ddp, 2, loss)
+    with watching_all_reduces(ddp) as calls:
+        train(ddp, 3, loss)
+    assert [call["is_awaited_soon"] for call in calls] == [False] * 3
+    with mock.patch.object(hook, "_SHORT_TAIL", 60), watching_all_reduces(ddp) as calls:
+        train(ddp, 3, loss)
+    assert [call["is_awaited_soon"] for call in calls] == [True] * 3
+
+
+def test_the_last_group_leaves_at_once_if_autograd_has_more_to_do():
+    run_ranks(2, _a_long_tail)
 
 
 class Twice(Mlp):

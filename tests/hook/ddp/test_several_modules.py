@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
+from bucketline._hook import hook
 from bucketline._hook.tuning import probe, revision
 from hook.deferring import deferring
 from hook.harness import Mlp, assert_close, batch, hooked, loss_of, seeded, sgd, weights
@@ -65,6 +66,7 @@ def _same_in_any_order(makers, backward, **ddp):
 
 def _quickly(body):
     with (
+        mock.patch.object(hook, "_SHORT_TAIL", 60),  # as if each expected to wait at once
         mock.patch.object(probe, "_BUDGET", 0.02),
         mock.patch.object(probe, "_CODEC_BUDGET", 0.01),
         mock.patch.object(revision, "_SECONDS_FOR_LATE_RANKS", 0.05),

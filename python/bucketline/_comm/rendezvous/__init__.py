@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import secrets
 import socket
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,11 +14,12 @@ import torch.distributed as dist
 import bucketline
 from bucketline import _core
 from bucketline._comm.rendezvous.addresses import propose_address, settle_address
+from bucketline._comm.rendezvous.agreement import OPEN_GROUPS, check_settings, list_ranks
 from bucketline._comm.rendezvous.caches import cache_sizes
 from bucketline._comm.rendezvous.cores import describe_cores, is_crowded, usable_cores
-from bucketline._comm.rendezvous.meeting import Meeting, list_ranks
-from bucketline._comm.rendezvous.stores import store_of
-from bucketline._errors import Error, MismatchError
+from bucketline._comm.rendezvous.meeting import Meeting
+from bucketline._comm.rendezvous.stores import closing_own_store, store_of
+from bucketline._errors import Error
 
 _log = logging.getLogger("bucketline")
 
@@ -41,7 +41,6 @@ class Location:
 @dataclasses.dataclass(frozen=True)
 class Connection:
     dispatcher: _core.Dispatcher
-    meeting: Meeting
     locations: tuple[Location, ...]
     # The cores of the one host, if all data goes through its memory: sending is then their work.
     shared_cores: float | None
@@ -68,6 +67,7 @@ def _group_around(gloo: dist.ProcessGroupGloo) -> dist.ProcessGroup:
     return group
 
 
+@closing_own_store
 def connect(
     group: dist.ProcessGroup,
     *,
@@ -81,7 +81,7 @@ def connect(
     """Every rank of the group calls this, with equal options and `settings`."""
     set_up_timeout = max(timeout, SHORTEST_SET_UP_SECONDS)
     rank, store = group.rank(), store_of(group, set_up_timeout)
-    meeting = Meeting(store, rank, group.size(), set_up_timeout)
+    meeting = Meeting(store, rank, group.size(), set_up_timeout, job_ranks or _members_of(group))
     agreed = {"version": bucketline.__version__, "lanes": lanes, "transport": transport}
     agreed |= {"lossless": lossless, **settings}
     endpoint = _core.Endpoint()
@@ -90,7 +90,7 @@ def connect(
         stack.callback(endpoint.close)
         stack.enter_context(meeting.sharing_failures())
         # On its own, so that ranks with different versions get this far whatever else has changed.
-        meeting.summarize(agreed, _check_agreement)
+        meeting.summarize(agreed, check_settings)
         greeting = {
             "local_name": endpoint.listen_locally(),
             "can_share": _core.can_share_memory(),
@@ -122,7 +122,16 @@ def connect(
             dispatcher.close(None)
             raise
     _log.info("rank %d of %d is connected: %s", rank, len(locations), locations[rank])
-    return Connection(dispatcher, meeting, locations, None if locations[0].ip else job["cores"])
+    if job_ranks:
+        OPEN_GROUPS[dispatcher] = meeting.name
+    return Connection(dispatcher, locations, None if locations[0].ip else job["cores"])
+
+
+def _members_of(group: dist.ProcessGroup) -> list[int]:
+    try:
+        return dist.get_process_group_ranks(group)
+    except KeyError:  # it was made by hand
+        return []
 
 
 def _describe_job(greetings: Sequence[Mapping[str, Any]]) -> dict[str, object]:
@@ -141,21 +150,6 @@ def _describe_job(greetings: Sequence[Mapping[str, Any]]) -> dict[str, object]:
         "cores": usable_cores(cores),
         "secret": list(secrets.token_bytes(32)),
     }
-
-
-def _check_agreement(everyone: Sequence[Mapping[str, object]]) -> None:
-    for name in dict.fromkeys(name for settings in everyone for name in settings):
-        parties = defaultdict(list)
-        for rank, settings in enumerate(everyone):
-            parties[repr(settings.get(name))].append(rank)
-        if len(parties) == 1:
-            continue
-        ordered = sorted(parties.items(), key=lambda party: len(party[1]))
-        is_tied = len(ordered[-1][1]) == len(ordered[-2][1])
-        odd = sorted(rank for _, ranks in (ordered if is_tied else ordered[:-1]) for rank in ranks)
-        values = "; ".join(f"{value} on {list_ranks(ranks)}" for value, ranks in ordered)
-        subject = "Bucketline's version" if name == "version" else name
-        raise MismatchError(f"the ranks disagree on {subject} at set-up: {values}", odd)
 
 
 def _locate_ranks(

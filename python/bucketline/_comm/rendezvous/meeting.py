@@ -8,12 +8,13 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from bucketline import _core
+from bucketline._comm.rendezvous.agreement import Membership, list_ranks
 from bucketline._comm.rendezvous.lifelines import Hub, Spoke
 from bucketline._errors import CollectiveTimeout, Error, MismatchError, PeerError
 
@@ -23,10 +24,6 @@ _ERRORS = {kind.__name__: kind for kind in (CollectiveTimeout, MismatchError, Pe
 _LINGER_SECONDS = 0.3
 
 
-def list_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-
-
 def _death_of(ranks: list[int]) -> PeerError:
     return PeerError(f"{list_ranks(ranks)} died during set-up", ranks)
 
@@ -34,17 +31,29 @@ def _death_of(ranks: list[int]) -> PeerError:
 class Meeting:
     """One meeting. All ranks call `exchange` equally often."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        members: Sequence[int] = (),
+    ) -> None:
         self._store = store
         self._rank = rank
         self._world_size = world_size
         self._timeout = timeout
+        self._membership = Membership(store, rank, members)
         self._name: str | None = None
         self._round = 0
         self._has_lingered = False
         self._missed_failure: str | None = None  # its key
         self._lifelines: Hub | Spoke | None = None
         self._is_last_round = False
+
+    @property
+    def name(self) -> str:
+        return self._name or ""
 
     def exchange(self, value: Any) -> list[Any]:
         """Returns every rank's value. Values are JSON, so that nothing is ever unpickled."""
@@ -130,14 +139,27 @@ class Meeting:
     def _lost_ranks(self) -> list[int]:
         return [] if self._lifelines is None else self._lifelines.lost_ranks()
 
+    def _open(self) -> None:
+        self._name = name = f"{secrets.token_hex(8)}-of-{self._world_size}"
+        self._lifelines = Hub(self._lifeline_store(), self._world_size)
+        self._membership.announce(name)
+        last = ""
+        while (last := self._store.compare_set(_CURRENT, last, name).decode()) != name:
+            self._membership.give_way_to(last)
+
     def _lead(self, entry: str, summary: Callable[[list[Any]], Any]) -> Any:
+        def have_all_come() -> bool:
+            if self._round == 1:
+                self._membership.raise_if_disputed(
+                    self.name, lambda rank: self._store.check([keys[rank]])
+                )
+            return self._store.check(keys)
+
         if self._name is None:
-            self._name = f"{secrets.token_hex(8)}-of-{self._world_size}"
-            self._lifelines = Hub(self._lifeline_store(), self._world_size)
-            self._store.set(_CURRENT, self._name)
+            self._open()
         keys = [self._entry_key(rank) for rank in range(self._world_size)]
         self._store.set(keys[0], entry)
-        self._wait(lambda: self._store.check(keys))
+        self._wait(have_all_come)
         answer = json.dumps(summary([json.loads(self._store.get(key)) for key in keys]))
         self._store.set(self._entry_key("all"), answer)
         return json.loads(answer)
@@ -157,7 +179,7 @@ class Meeting:
         if not self._store.check([_CURRENT]):
             return
         name = self._store.get(_CURRENT).decode()
-        if name == self._name or self._has_failed():
+        if name == self._name or self._has_failed() or self._membership.is_foreign(name):
             return
         # A meeting is old if it has another size, if this rank has been to it, or if it failed.
         _, has_size, size = name.partition("-of-")
@@ -200,7 +222,8 @@ class Meeting:
         absent = [rank for rank in ranks if not self._store.check([self._entry_key(rank)])] or [0]
         return CollectiveTimeout(
             f"{list_ranks(absent)} did not arrive at set-up within {self._timeout:g} s; "
-            "every rank of the group must create the communicator or the hook",
+            "every rank of the group must create the communicator or the hook"
+            + self._membership.doubt(),
             absent,
         )
 

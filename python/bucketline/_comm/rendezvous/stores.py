@@ -1,8 +1,12 @@
 """Finds the store that a group's ranks meet on, or opens one for a group that has none."""
 
 import datetime
+import functools
 import json
-from typing import Any
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +22,27 @@ from bucketline._errors import Error
 
 _ENTRY_BYTES = 2048
 _NO_STORES = (type(None), dist.Store)  # MPI's groups hold the latter
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def closing_own_store(set_up: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A TCPStore closes only with its last reference, which an error's traceback would hold."""
+
+    @functools.wraps(set_up)
+    def closing(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        handled = sys.exc_info()[1]
+        try:
+            return set_up(*arguments, **options)
+        except BaseException as error:
+            link: BaseException | None = error
+            while link is not None and link is not handled:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
+
+    return closing
 
 
 def store_of(group: dist.ProcessGroup, timeout: float) -> dist.Store:
