@@ -72,19 +72,28 @@ std::string show(py::handle tensor, const char* attribute) {
                        " and dtype ", show(tensor, "dtype"), " on ", show(tensor, "device")));
 }
 
+// The tensor that has the memory. The hook's pending tensors wait for their values here.
+py::object with_memory(py::handle tensor) {
+  const Torch& types = torch();
+  auto given = py::reinterpret_borrow<py::object>(tensor);
+  if (Py_TYPE(tensor.ptr()) == types.tensor || Py_TYPE(tensor.ptr()) == types.parameter) {
+    return given;
+  }
+  const py::handle plain(reinterpret_cast<PyObject*>(types.tensor));
+  if (!py::isinstance(tensor, plain)) {
+    throw TypeError(
+        text("expected a tensor or a list of tensors; got ", Py_TYPE(tensor.ptr())->tp_name));
+  }
+  if (py::type::of(tensor).attr("__torch_dispatch__").is(plain.attr("__torch_dispatch__"))) {
+    return given;
+  }
+  // Subclasses that intercept operators, such as DTensor, keep their data elsewhere.
+  if (!py::hasattr(py::type::of(tensor), "_bucketline_awaited")) refuse_kind(tensor);
+  return with_memory(tensor.attr("_bucketline_awaited")());
+}
+
 DLTensor describe(py::handle tensor) {
   const Torch& types = torch();
-  if (Py_TYPE(tensor.ptr()) != types.tensor && Py_TYPE(tensor.ptr()) != types.parameter) {
-    if (PyObject_TypeCheck(tensor.ptr(), types.tensor) == 0) {
-      throw TypeError(
-          text("expected a tensor or a list of tensors; got ", Py_TYPE(tensor.ptr())->tp_name));
-    }
-    // Subclasses that intercept operators, such as DTensor, keep their data elsewhere.
-    const py::handle plain(reinterpret_cast<PyObject*>(types.tensor));
-    if (!py::type::of(tensor).attr("__torch_dispatch__").is(plain.attr("__torch_dispatch__"))) {
-      refuse_kind(tensor);
-    }
-  }
   DLTensor described;
   if (types.api->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
     PyErr_Clear();
@@ -114,7 +123,8 @@ class Reader {
   int device() const { return device_; }
 
  private:
-  void read_one(py::handle tensor, SpanList& spans) {
+  void read_one(py::handle given, SpanList& spans) {
+    const py::object tensor = with_memory(given);
     const DLTensor described = describe(tensor);
     const bool on_host =
         described.device.device_type == kDLCPU || described.device.device_type == kDLCUDAHost;
@@ -123,7 +133,7 @@ class Reader {
     if (!dtype) throw TypeError(text("tensors of ", show(tensor, "dtype"), " are not supported"));
     const int device = on_host ? kHostDevice : described.device.device_id;
     if (!first_) {
-      first_ = tensor;
+      first_ = given;
       dtype_ = *dtype;
       device_ = device;
     } else if (*dtype != dtype_) {
