@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from bench.harness.cluster import set_own_port
-from bucketline import CollectiveTimeout, Communicator
+from bucketline import CollectiveTimeout, Communicator, PeerError
 from bucketline._microbenchmark.job import group_over
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -27,18 +27,20 @@ def goodbye(group, folder):
         )
         comm.barrier()
         if RANK == 0:
-            throttle("tbf rate 64kbit burst 2k limit 1m")
+            throttle("tbf rate 8kbit burst 2k limit 1m")
             comm.broadcast(tensor) if kind == "broadcast" else comm.send(tensor, 1)
-            set_own_port(is_connected=False)
-            (repair := threading.Timer(1.1, set_own_port, kwargs={"is_connected": True})).start()
+            # It drops what rank 0 sends, while rank 1's questions still arrive.
+            throttle("pfifo limit 0")
+            (repair := threading.Timer(1.1, throttle, ["noqueue"])).start()
             comm.close()
             repair.join()
         else:
             comm.broadcast(tensor) if kind == "broadcast" else comm.recv(tensor, 0)
             assert not tensor.any()
+            with pytest.raises(PeerError, match="exited or closed the communicator without"):
+                comm.barrier()
             comm.close()
         meet(folder, kind)
-        throttle("noqueue")
 
 
 def cut_off(group, folder):

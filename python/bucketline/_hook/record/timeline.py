@@ -16,7 +16,6 @@ def events(recorder: Recorder, rank: int, offset: float) -> Iterator[Event]:
     # A GPU's marks tell only how far apart they are.
     clock.reach(anchor := clock.now())
     now = time.monotonic() + offset
-    lane_free_at: dict[int, float] = {}
     for step in [step for step in recorder.steps if step.start is not None]:
         number = step.number - 1
         for kind, *marks in phases(step):
@@ -34,9 +33,7 @@ def events(recorder: Recorder, rank: int, offset: float) -> Iterator[Event]:
             (each.times, each.group, each.bytes, each.half) for each in step.transfers if each.times
         ]
         for (start, end), group, size, half in sorted(timed, key=lambda each: each[0][1]):
-            # A blocking call is timed from outside, with its wait for the lane.
-            start = max(start + offset, lane_free_at.get(group.lane, 0.0))
-            end = lane_free_at[group.lane] = max(start, end + offset)
+            start, end = start + offset, end + offset
             details: dict[str, str | int] = {
                 "bytes": size,
                 "algorithm": group.algorithm,

@@ -16,12 +16,11 @@ def overflows(buffers: Sequence[torch.Tensor], compression: str | None = None) -
         return torch.tensor(False, device="cpu")
     if _streams.is_gpu(filled[0].device):
         extremes = list(torch._foreach_norm(filled, torch.inf))  # in few launches
-    elif compression == "fp16":
+    elif compression == "fp16" or any(each.itemsize < 4 for each in filled):
+        # A 16-bit sum would overflow, and a wider one would copy the buffer.
         extremes = [end for each in filled for end in torch.aminmax(each)]
     else:
         # A sum shows inf and NaN, in a third of the time that finding the extremes takes.
-        extremes = [
-            each.sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in filled
-        ]
+        extremes = [each.sum() for each in filled]
     largest = torch.stack(extremes).double().abs().max()
     return ~(largest <= _FLOAT16_MAX) if compression == "fp16" else ~largest.isfinite()
