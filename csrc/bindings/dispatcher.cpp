@@ -20,6 +20,11 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("bucketline").attr("warning")("%s", message);
 }
 
+void write_views(const KeptOperation& operation) {
+  // Another thread may take them from the operation meanwhile.
+  if (const std::shared_ptr<LazyViews> views = operation.views) views->write_back();
+}
+
 void refuse_what_gpus_lack(const Call& call) {
   const Request& request = call.request;
   if (is_personalized(request.collective) || is_transfer(request.collective)) {
@@ -96,7 +101,8 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
   Operation brief;
   brief.call.request = request;
   brief.call.output = std::exchange(spare_spans_, {});
-  const int device = read_tensors(held, host_->topology().rank, brief.call);
+  std::shared_ptr<LazyViews> views;
+  const int device = read_tensors(held, host_->topology().rank, brief.call, views);
   read_extras(extras, brief.call);
   if (device != kHostDevice) refuse_what_gpus_lack(brief.call);
   if (device == kHostDevice && !is_async) {
@@ -106,11 +112,13 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
     }
     spare_spans_ = std::move(brief.call.output);
     spare_spans_.clear();
+    if (views) views->write_back();
     return nullptr;
   }
   auto operation = std::make_shared<KeptOperation>();
   operation->call = std::move(brief.call);
   operation->device = device;
+  operation->views = views;
   operation->tensors = py::make_tuple(held[0], held[1], held[2], hold_storages(held));
   try {
     submit(operation);
@@ -120,10 +128,9 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
     throw;
   }
   keeper_.keep(operation);
-  if (!is_async) {
-    wait(*operation);
-    return nullptr;
-  }
+  // On a GPU, only the stream waits, and the views are then written in its order.
+  if (!is_async || (views && device != kHostDevice)) wait(*operation);
+  if (!is_async) return nullptr;
   if (device == kHostDevice) operation->output = held[0];
   return operation;
 }
@@ -158,6 +165,7 @@ void Dispatcher::wait(KeptOperation& operation, std::optional<double> timeout) {
     timeout ? host_->wait_for(*timeout, operation, check_)
             : host_->wait(operation, nullptr, check_);
   }
+  write_views(operation);
   keeper_.let_go_of_finished();
 }
 
@@ -171,6 +179,7 @@ bool Dispatcher::is_completed(const KeptOperation& operation) {
   const bool is_done = operation.device == kHostDevice
                            ? host_->is_completed(operation)
                            : on_gpu([&](StreamHandle) { return gpu_->is_completed(operation); });
+  if (is_done) write_views(operation);
   keeper_.let_go_of_finished();
   return is_done;
 }
@@ -179,7 +188,8 @@ std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(const Request& r
                                                                 py::handle tensors) {
   Call call;
   call.request = request;
-  read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call);
+  std::shared_ptr<LazyViews> views;
+  read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call, views);
   return bucketline::own_elements(call, host_->topology());
 }
 
@@ -216,8 +226,15 @@ void Dispatcher::fail(const Failure& failure) {
   if (!is_forked_copy()) host_->fail(failure);
 }
 
+// Waits for the pending collectives, and then fails the pending transfers on this rank alone.
 void Dispatcher::withdraw(const Failure& failure) {
-  if (!is_forked_copy()) host_->withdraw(failure);
+  if (is_forked_copy()) return;
+  try {
+    for (const auto& operation : keeper_.newest_collectives()) wait(*operation);
+  } catch (const Error&) {
+    return;  // nothing is pending after a failure
+  }
+  if (is_busy()) host_->withdraw(failure);
 }
 
 void Dispatcher::close(const std::optional<std::string>& reason) {

@@ -10,7 +10,10 @@ namespace bucketline::bindings {
 Keeper::~Keeper() {
   let_go_of_finished();
   for (const auto& queue : queues_) {
-    for (const auto& operation : queue) operation->tensors.release();
+    for (const auto& operation : queue) {
+      operation->tensors.release();
+      if (operation->views) operation->views->leak();
+    }
   }
 }
 
@@ -39,11 +42,27 @@ void Keeper::let_go_of_finished() {
   }
 }
 
+std::vector<std::shared_ptr<KeptOperation>> Keeper::newest_collectives() const {
+  std::vector<std::shared_ptr<KeptOperation>> newest;
+  for (const auto& queue : queues_) {
+    if (!queue.empty()) newest.push_back(queue.back());
+  }
+  return newest;
+}
+
 void Keeper::let_go_of_oldest(std::deque<std::shared_ptr<KeptOperation>>& queue) {
   // Freeing a tensor can run any Python code, so the queue is put in order first.
-  const pybind11::object finished = std::move(queue.front()->tensors);
+  const std::shared_ptr<KeptOperation> operation = std::move(queue.front());
+  const pybind11::object finished = std::move(operation->tensors);
   queue.pop_front();
   --count_;
+  if (!operation->views) return;
+  try {
+    if (operation->state == Operation::State::kDone) operation->views->write_back();
+  } catch (pybind11::error_already_set& error) {
+    error.discard_as_unraisable("writing to a negated or conjugated view");
+  }
+  const std::shared_ptr<LazyViews> views = std::move(operation->views);
 }
 
 }  // namespace bucketline::bindings

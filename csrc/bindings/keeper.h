@@ -13,8 +13,9 @@ namespace bucketline::bindings {
 // other thread can be its last owner.
 struct KeptOperation : Operation {
   int device = kHostDevice;
-  pybind11::object tensors;  // with their storages
-  pybind11::object output;   // on its way to a Work
+  pybind11::object tensors;          // with their storages
+  pybind11::object output;           // on its way to a Work
+  std::shared_ptr<LazyViews> views;  // if it has any, until the keeper has written them
 };
 
 // Keeps tensors alive while a path may use their memory. The GIL guards it.
@@ -27,6 +28,8 @@ class Keeper {
 
   void keep(std::shared_ptr<KeptOperation> operation);
   void let_go_of_finished();
+  // The last that it keeps of each lane.
+  std::vector<std::shared_ptr<KeptOperation>> newest_collectives() const;
 
  private:
   void let_go_of_oldest(std::deque<std::shared_ptr<KeptOperation>>& queue);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "call/overlap.h"
 
 namespace py = pybind11;
 
@@ -102,28 +103,35 @@ DLTensor describe(py::handle tensor) {
   return described;
 }
 
-// conj() and the imaginary part of its result only set a flag, and leave the memory as it is.
-bool is_lazy_view(py::handle tensor, const DLTensor& described, DType dtype) {
-  if (is_complex(dtype)) return tensor.attr("is_conj")().cast<bool>();
-  const bool may_be_imaginary = described.ndim == 0 || described.strides[described.ndim - 1] != 1;
-  return may_be_imaginary && tensor.attr("is_neg")().cast<bool>();
+bool overlaps_itself(const Span& span) {
+  SpanList alone;
+  alone.append(span);
+  return has_overlap({&alone});
+}
+
+bool writes_output(const Request& request, int rank) {
+  if (request.collective == Collective::kBroadcast) return request.root != rank;
+  if (request.collective == Collective::kReduce) return request.root == rank;
+  return request.collective != Collective::kSend;
 }
 
 class Reader {
  public:
-  void read(py::handle tensors, SpanList& spans) {
+  explicit Reader(std::shared_ptr<LazyViews>& views) : views_(views) {}
+
+  void read(py::handle tensors, SpanList& spans, bool is_written) {
     if (!PyList_Check(tensors.ptr()) && !PyTuple_Check(tensors.ptr())) {
-      read_one(tensors, spans);
+      read_one(tensors, spans, is_written);
       return;
     }
-    for (const py::handle tensor : tensors) read_one(tensor, spans);
+    for (const py::handle tensor : tensors) read_one(tensor, spans, is_written);
   }
 
   DType dtype() const { return dtype_; }
   int device() const { return device_; }
 
  private:
-  void read_one(py::handle given, SpanList& spans) {
+  void read_one(py::handle given, SpanList& spans, bool is_written) {
     const py::object tensor = with_memory(given);
     const DLTensor described = describe(tensor);
     const bool on_host =
@@ -143,17 +151,21 @@ class Reader {
       throw ValueError(text("the tensors of one call must share a device; got ",
                             show(first_, "device"), " and ", show(tensor, "device")));
     }
-    if (is_lazy_view(tensor, described, dtype_)) {
-      throw ValueError("the tensor is a lazy view; call resolve_conj() or resolve_neg() first");
-    }
     const auto dimensions = static_cast<size_t>(described.ndim);
     Span span = Span::strided(static_cast<std::byte*>(described.data) + described.byte_offset,
                               size_of(dtype_), {described.shape, dimensions},
                               {described.strides, dimensions});
     if (described.data == nullptr && span.bytes != 0) refuse_kind(tensor);
+    // A copy would hide an overlap, which the call must refuse.
+    if (span.bytes != 0 && is_lazy_view(tensor, is_complex(dtype_)) &&
+        !(is_written && overlaps_itself(span))) {
+      if (!views_) views_ = std::make_shared<LazyViews>();
+      return read_one(views_->resolve(tensor, is_written), spans, is_written);
+    }
     spans.append(std::move(span));
   }
 
+  std::shared_ptr<LazyViews>& views_;
   py::handle first_;
   DType dtype_ = DType::kFloat32;
   int device_ = kHostDevice;
@@ -175,18 +187,21 @@ py::object hold_storages(const HeldTensors& tensors) {
   return storages;
 }
 
-int read_tensors(const HeldTensors& tensors, int rank, Call& call) {
+int read_tensors(const HeldTensors& tensors, int rank, Call& call,
+                 std::shared_ptr<LazyViews>& views) {
   if (call.request.collective == Collective::kBarrier) return kHostDevice;
   const auto& [output, shards, residual] = tensors;
-  Reader reader;
+  Reader reader(views);
   const Collective collective = call.request.collective;
   // Only the root has a use for the whole of a gather or a scatter.
   const bool is_root = call.request.root == rank;
-  if (collective != Collective::kGather || is_root) reader.read(output, call.output);
-  if (is_sharded(collective) && (collective != Collective::kScatter || is_root)) {
-    reader.read(shards, call.shards);
+  if (collective != Collective::kGather || is_root) {
+    reader.read(output, call.output, writes_output(call.request, rank));
   }
-  if (!residual.is_none()) reader.read(residual, call.residual);
+  if (is_sharded(collective) && (collective != Collective::kScatter || is_root)) {
+    reader.read(shards, call.shards, false);
+  }
+  if (!residual.is_none()) reader.read(residual, call.residual, true);
   call.dtype = reader.dtype();
   return reader.device();
 }

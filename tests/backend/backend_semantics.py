@@ -227,6 +227,16 @@ def use_a_callback_that_waits_for_the_caller():
     return future.value()
 
 
+def use_negated_inputs():
+    """Gloo's scatter forgets the sign."""
+    results = {}
+    for name, (call, *tensors) in every_call(input=lambda n: torch._neg_view(whole(n))).items():
+        if name != "scatter":
+            call(*tensors).wait()
+            results[name] = tensors[0]
+    return results
+
+
 def use_arguments_that_torch_converts():
     group, size, (before, following) = dist.group.WORLD, dist.get_world_size(), neighbours()
     results = []

@@ -1,5 +1,6 @@
 """Torch.distributed's calls give Gloo's results, and what Gloo lacks gives the right ones."""
 
+import weakref
 from datetime import timedelta
 
 import backend_calls
@@ -7,10 +8,11 @@ import backend_semantics
 import pytest
 import torch
 import torch.distributed as dist
-from backend_calls import after
+from backend_calls import after, whole
 from beside_gloo import Comparison, run_all, scenarios_of
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 import bucketline
 from bucketline._backend import versions
@@ -138,6 +140,30 @@ def a_communicator_on_top():
     assert comm._context.timeout == 77
 
 
+def lazy_views():
+    """Gloo loses most results that should land in such a view."""
+
+    def results(make):
+        torch.manual_seed(dist.get_rank())
+        calls = backend_semantics.every_call(make, make)
+        for name, (call, *tensors) in calls.items():
+            if "coalesced" not in name and name != "all_gather_single":  # these are short forms
+                call(*tensors).wait()
+        return [tensor.clone() for tensor in tree_leaves([each[1:] for each in calls.values()])]
+
+    wanted = results(whole)
+    for negated in (
+        lambda count: torch._neg_view(-whole(count)),
+        lambda count: (whole(count) * -1j).conj().imag,
+    ):
+        torch.testing.assert_close(results(negated), wanted, rtol=0, atol=0)
+    column = (own() * 1j).conj().imag.unsqueeze(-1)
+    assert after(dist.all_gather_into_tensor, own(6)[:, None], column)[::2].sum() == -6
+    assert after(dist.reduce_scatter_tensor, (own(1) * 1j).conj(), (own(3) * 1j).conj()) == -6j
+    with CommDebugMode(), pytest.raises(ValueError, match="resolve_neg"):
+        dist.all_reduce(column)
+
+
 def version_counters_of_what_gloo_lacks():
     uneven, exchanged = [torch.zeros(count) for count in range(RANKS)], [own(), own(), own()]
     dist.all_gather(uneven, own(dist.get_rank()))
@@ -166,6 +192,13 @@ def tracers_that_record_or_refuse():
     averages()
 
 
+def a_finished_call_keeps_no_tensor():
+    dist.all_reduce(tensor := own(), async_op=True).wait()
+    reference = weakref.ref(tensor)
+    del tensor
+    assert reference() is None
+
+
 def other_devices():
     with pytest.raises(RuntimeError, match=r"CPU tensors only; got cuda.*new_group"):
         dist.group.WORLD._get_backend(torch.device("cuda"))
@@ -184,8 +217,10 @@ BEYOND_GLOO = {
         a_wait_that_gives_up,
         bad_arguments,
         a_communicator_on_top,
+        lazy_views,
         version_counters_of_what_gloo_lacks,
         tracers_that_record_or_refuse,
+        a_finished_call_keeps_no_tensor,
         other_devices,
     )
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -123,3 +124,39 @@ def _views_that_only_seem_to_overlap():
 
 def test_views_that_only_seem_to_overlap():
     run_ranks(2, _views_that_only_seem_to_overlap)
+
+
+def _lazy_views():
+    def views(*values):
+        """All hold these values, with other strides and flags."""
+        plain = torch.tensor(values, dtype=torch.float32)
+        imaginary = (plain * -1j).conj().imag
+        return [torch._neg_view(-plain), imaginary, (plain * -1j).conj().imag[:, None]]
+
+    with Communicator() as comm:
+        own = comm.rank + 1
+        for summed, sent, gathered in zip(views(own, 5), views(own), views(0, 0), strict=True):
+            comm.all_reduce([summed, torch.ones(1)])
+            comm.all_gather(gathered, sent)
+            assert summed.flatten().tolist() == [3, 10]
+            assert gathered.flatten().tolist() == [1, 2] and sent.item() == own
+
+        def poll(work):
+            while not work.is_completed():
+                time.sleep(0.001)
+
+        # Only rank 1's is a view.
+        for finish in (lambda work: work.wait(), lambda work: work.get_future().wait(), poll):
+            tensor = torch.tensor([1 - 2j]).conj() if comm.rank else torch.tensor([1 + 2j])
+            finish(comm.all_reduce(tensor, async_op=True))
+            assert tensor.item() == 2 + 4j
+        with torch.inference_mode():
+            received = views(own)[0]
+        (comm.recv if comm.rank else comm.send)(received, 1 - comm.rank, async_op=True).wait()
+        assert received.item() == 1
+        comm.broadcast(never_awaited := views(own)[1], root=1, async_op=True)
+    assert never_awaited.item() == 2
+
+
+def test_negated_and_conjugated_views_travel_with_their_values():
+    run_ranks(2, _lazy_views)

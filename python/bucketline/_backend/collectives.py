@@ -1,6 +1,5 @@
 """Runs torch.distributed's calls on a Context. The methods have the signatures of torch's."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -61,7 +60,6 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         self.options = versions.BackendOptions(NAME, timeout)
         self._job_ranks = job_ranks
         self._batch: list[Work] | None = None
-        self._last_started: Any = None
         self._collectives = 0
 
     def getBackendName(self) -> str:
@@ -88,16 +86,13 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """Waits for pending collectives, but not for a send or receive that nobody may match."""
-        if self._last_started is not None:
-            with contextlib.suppress(Error):
-                self._last_started.wait()
-        # Telling the others would fail a collective that they are just finishing.
         if self.context.is_busy:
             self.context.withdraw(Error("the process group was destroyed"))
         self.context.close()
 
     def allreduce(self, tensors: Tensors, opts: Options) -> Work:
-        op, (data,) = _reduction(opts, [only(tensors)], in_place=True)
+        data = only(tensors)
+        op, _ = _reduction(opts, tensors, in_place=True)
         if not data.is_sparse:
             return self._work(tensors, self._run(opts, "all_reduce", data, op=op))
         if op is not _SUM:
@@ -238,9 +233,10 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
 
     def _work(self, results: Results, *parts: Any) -> Work:
         work = Work(self.context, parts if parts and parts[0] is not None else (), results)
-        for works in (self._batch, STARTED.get()):
-            if works is not None:
-                works.append(work)
+        if self._batch is not None:
+            self._batch.append(work)
+        if (started := STARTED.get()) is not None:
+            started.append(work)
         return work
 
     def _run(
@@ -249,7 +245,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         """Returns the core's handle, or None if the call has ended."""
         if call in ("all_gather", "reduce_scatter", "gather"):
             increment_version(output)
-        if "op" not in more:
+        if output is not None and "op" not in more:
             output, input = movable(output), movable(input)
         has_timeout = opts.timeout > _NO_TIME
         run, is_async = self.context.run, opts.asyncOp or has_timeout
@@ -261,16 +257,12 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
                     raise
                 # Torch allows inputs that overlap, as in scatter([t] * n). Nothing was sent yet.
                 part = run(call, output, private_copies(input), async_op=is_async, **more)
+            self._collectives += opts is not _LATER
+            return part.wait(opts.timeout) if has_timeout else part
+        except CollectiveTimeout as error:
             if has_timeout:
-                return part.wait(opts.timeout)
-        except Error as error:
-            if has_timeout and isinstance(error, CollectiveTimeout):
                 self.context.fail(error)
             raise
-        if opts is not _LATER:
-            self._last_started = part
-            self._collectives += 1
-        return part
 
 
 def _blocking(timeout: timedelta = _NO_TIME) -> Options:

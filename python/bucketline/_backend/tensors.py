@@ -18,7 +18,7 @@ _CORE_DTYPES = {
 def movable(value: Any) -> Any:
     """Copying needs no arithmetic, so float8 and its like travel as integers, unless scaled."""
     if type(value) is list:
-        return [movable(tensor) for tensor in value]
+        return [*map(movable, value)]
     if value is None or value.dtype in _CORE_DTYPES or value.is_quantized:
         return value
     return value.detach().view(_INTEGERS[value.element_size()])

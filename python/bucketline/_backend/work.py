@@ -16,7 +16,7 @@ from bucketline._comm.context import Context
 from bucketline._errors import Error
 
 # Tensors, or lists of them. A function puts off making them until somebody asks.
-Results = Sequence[Any] | Callable[[], list[Any]]
+Results = list[Any] | Callable[[], list[Any]]
 
 _SHORTEST_WAIT = 1e-3
 
@@ -33,7 +33,7 @@ class Work(dist.Work):
         dist.Work.__init__(self)
         self._context = context
         self._parts = parts
-        self._results = results if callable(results) else list(results).copy
+        self._results = results.copy().copy if isinstance(results, list) else results
 
     @classmethod
     def joint(cls, context: Context, works: Sequence["Work"]) -> "Work":
@@ -43,6 +43,13 @@ class Work(dist.Work):
     @untraced
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """No `timeout`, or torch's zero, leaves it to the group's."""
+        if self._parts:
+            self._await_parts(timeout)
+        if self.registered is not None:
+            self.registered.synchronize()  # takes it off the list
+        return True
+
+    def _await_parts(self, timeout: timedelta | float | None) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         deadline = time.monotonic() + seconds if seconds and seconds > 0 else None
         try:
@@ -52,9 +59,6 @@ class Work(dist.Work):
             # As with Gloo, the future is done afterwards, and its callbacks have run.
             if self._after_callbacks and self._has_ended() and not is_in_callback():
                 self._after_callbacks.wait()
-        if self.registered is not None:
-            self.registered.synchronize()  # takes it off the list
-        return True
 
     def is_completed(self) -> bool:
         """As with Gloo, a call that failed is complete too, and `wait` raises."""

@@ -164,7 +164,7 @@ class Context:
             self._dispatcher.fail(error)
 
     def withdraw(self, error: Error) -> None:
-        """Fails what is pending on this rank alone, which must close next."""
+        """Waits for collectives, and fails transfers on this rank alone, which must close next."""
         if self._dispatcher is not None:
             self._dispatcher.withdraw(error)
 
