@@ -31,7 +31,7 @@ Communicator::Communicator(Endpoint& endpoint, const Roster& roster, Processors 
                            Patience patience, const WaitCheck& check)
     : lanes_(roster.lanes),
       topology_(topology_of(roster, processors)),
-      link_(host_link(topology_, roster.lanes, roster.shares_memory, roster.lossless)),
+      link_(host_link(topology_, roster.lanes, roster.shares_memory)),
       mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
       monitor_(
           roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control), roster.lanes,

@@ -27,6 +27,12 @@ Operation& Lane::pop() {
   return operation;
 }
 
+// Two ranks can swap whole vectors for the same raw bytes as both halves, and get the same bits.
+// Each then adds twice as much, but no sum travels, and sums do not pack as well as inputs.
+bool Lane::swaps_vectors() const {
+  return channels_.size() == 2 && channels_[1 - topology_.rank]->packs_floats();
+}
+
 Choice Lane::choose_for(const Request& request, size_t bytes) const {
   const auto only = [this](const Form& form) { return Choice{&form, link_.largest_block}; };
   if (is_personalized(request.collective)) return only(personalized_form());
@@ -34,11 +40,16 @@ Choice Lane::choose_for(const Request& request, size_t bytes) const {
   if (request.compression != Compression::kNone) {
     return only(compressing_form(request.algorithm, shape_));
   }
-  return choose(request.collective, request.algorithm, bytes, shape_, link_);
+  Link link = link_;
+  if (request.collective == Collective::kAllReduce && swaps_vectors()) link.per_byte_summed = 0;
+  return choose(request.collective, request.algorithm, bytes, shape_, link);
 }
 
 const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decision& last) {
-  if (last.program != nullptr && last.request == request && last.bytes == bytes) return last;
+  const bool swaps = swaps_vectors();
+  if (last.program != nullptr && last.request == request && last.bytes == bytes &&
+      last.swaps == swaps)
+    return last;
   const Choice choice = choose_for(request, bytes);
   const std::tuple key{choice.form, request.collective, request.root, request.half};
   auto known = programs_.find(key);
@@ -48,8 +59,9 @@ const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decisio
                 request.half, topology_.size());
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
-  last = {request, bytes, choice.form, &known->second,
-          block_that_stays_cached(choice, request.collective, bytes, topology_)};
+  last = {request,        bytes,
+          swaps,          choice.form,
+          &known->second, block_that_stays_cached(choice, request.collective, bytes, topology_)};
   return last;
 }
 

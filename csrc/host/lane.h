@@ -39,11 +39,13 @@ class Lane {
   struct Decision {
     Request request;
     size_t bytes = 0;
+    bool swaps = false;
     const Form* form = nullptr;
     const Program* program = nullptr;
     size_t block_bytes = 0;
   };
 
+  bool swaps_vectors() const;
   Choice choose_for(const Request& request, size_t bytes) const;
   const Decision& decide(const Request& request, size_t bytes, Decision& last);
   void start(const Call& call, Decision& last);

@@ -45,7 +45,7 @@ size_t fit_slot(size_t wanted, const Topology& topology, int lanes, bool shares_
 
 }  // namespace
 
-Link host_link(const Topology& topology, int lanes, bool shares_memory, Lossless lossless) {
+Link host_link(const Topology& topology, int lanes, bool shares_memory) {
   if (topology.over_tcp) {
     // Off the line, every rank of a host sends through its one network card, and flows collide.
     const bool several_hosts = topology.most_ranks_on_a_host() < topology.size();
@@ -57,11 +57,6 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory, Lossless
               .smallest_block = kSmallestBlock,
               .largest_block = fit_slot(kLargestSlot, topology, lanes, shares_memory),
               .per_byte_summed = 0.1e-9};
-    // Two ranks can swap whole vectors for the same raw bytes as both halves, and the same bits.
-    // Each then adds twice as much, but no sum travels, and sums do not pack as well as inputs.
-    const bool may_pack =
-        lossless == Lossless::kAlways || (lossless == Lossless::kAuto && several_hosts);
-    if (may_pack && topology.size() == 2) link.per_byte_summed = 0;
     if (several_hosts) {
       const Topology one_host{0, std::vector<int>(2), !shares_memory, topology.processors};
       const Link local = host_link(one_host, lanes, shares_memory);

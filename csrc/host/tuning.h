@@ -4,14 +4,12 @@
 
 #include "base/topology.h"
 #include "schedule/model.h"
-#include "transport/lossless.h"
 
 namespace bucketline {
 
 // The model's figures for this job. Its largest block is the size of a channel's slot, chosen so
 // that all lanes' slots and scratch stay within the memory budget.
-Link host_link(const Topology& topology, int lanes, bool shares_memory = true,
-               Lossless lossless = Lossless::kNever);
+Link host_link(const Topology& topology, int lanes, bool shares_memory = true);
 
 // The choice's block for a vector of `bytes`, or a smaller one if that would leave the caches on
 // its way through shared memory.

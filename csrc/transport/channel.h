@@ -67,6 +67,9 @@ class Channel {
   virtual void arm(std::vector<pollfd>& descriptors) = 0;
   virtual void disarm() = 0;
 
+  // Whether either end packs floats. Both ends answer alike once all that was sent is released.
+  virtual bool packs_floats() const { return false; }
+
   bool is_waiting() const { return lacks_data_ || lacks_room_; }
   // Whether part of a message has moved since the last call.
   bool take_movement() { return std::exchange(moved_, false); }

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import bucketline
-from bucketline._cli import main
+from bucketline._cli import main, make_parser
+from bucketline._cli.bench_setup import plan_sweep
 from bucketline._microbenchmark.case import Buffers, Case
 from bucketline._microbenchmark.sweep import Sweep, measure
 from bucketline._options import OPS
@@ -215,3 +216,11 @@ def test_info_under_torchrun_checks_the_links():
     assert [rank["transports"] for rank in facts["ranks"]] == [["shm"], ["shm"]]
     assert [(link["from"], link["to"]) for link in facts["links"]] == [(0, 1), (1, 0)]
     assert all(link["latency_us"] > 0 and link["gbit"] > 0 for link in facts["links"])
+
+
+def test_bytes_travel_as_they_are_unless_lossless_is_given():
+    assert not plan_sweep(make_parser().parse_args(["bench", "all_reduce"])).lossless
+    done = _run("bench all_reduce --transport tcp --lossless -b 64K -e 64K -n 2 --json")
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    assert (printed["lossless"], printed["results"][0]["wrong"]) == (True, 0)

@@ -212,20 +212,24 @@ TEST_CASE("auto packs floats only while the link is slow") {
     return packing ? static_cast<int>(packing->float_bytes) : -1;
   };
   PackingPolicy policy(Lossless::kAuto);
-  const auto send = [&](size_t messages, size_t bytes, double gbit) {
+  const auto send = [&](size_t messages, std::span<const std::byte> data, double gbit) {
     for (size_t i = 0; i < messages; ++i) {
-      if (policy.wants_rate(bytes)) policy.observe(static_cast<uint64_t>(gbit * 1e9 / 8), bytes);
+      if (policy.count({0, data.data(), data.size(), Packing{4}})) policy.observe(gbit * 1e9 / 8);
     }
   };
-  send(1, dense.size(), 0.3);
+  send(1, dense, 0.3);
   CHECK(width_for(policy, dense) == 4);
-  send(40, dense.size(), 40);
+  send(40, dense, 40);
   CHECK((width_for(policy, dense) == -1 && width_for(policy, zeros) == 0));
-  send(1, dense.size(), 0.3);
+  send(3, dense, 0.3);
   CHECK(width_for(policy, dense) == -1);
-  send(10000, 4096, 1);  // which is all that one round trip at a time can reach
+  send(10000, std::span(dense).first(4096), 1);  // which is all that its round trip allows
   CHECK(width_for(policy, dense) == -1);
-  send(40, dense.size(), 1);
+  send(40, dense, 1);
+  CHECK(width_for(policy, dense) == 4);
+  send(40, dense, 9.4);
+  CHECK(width_for(policy, dense) == -1);
+  send(40, message_of(gradients(1 << 16, 16, random)), 9.4);
   CHECK(width_for(policy, dense) == 4);
 
   CHECK(width_for(PackingPolicy(Lossless::kAlways), dense) == 4);

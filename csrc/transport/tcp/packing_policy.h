@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 
 #include "transport/channel.h"
@@ -9,8 +8,13 @@
 
 namespace bucketline {
 
-// Bytes a second that the network lately delivered on a TCP socket, or 0 if Linux does not say.
-uint64_t delivery_rate(int socket);
+// What Linux knows of a TCP connection's sending.
+struct TcpProgress {
+  static TcpProgress of(int socket);
+
+  double rate = 0;  // bytes a second that the network lately delivered, or 0 if that is not known
+  bool is_under_way = false;
+};
 
 // Decides how a connection's messages travel. With Lossless::kAuto it packs floats only while the
 // link is slower than the codec, and otherwise leaves out zeros where a glance finds many.
@@ -21,10 +25,15 @@ class PackingPolicy {
 
   explicit PackingPolicy(Lossless lossless) : lossless_(lossless) {}
 
-  // Whether it is time to call observe(), before a message of so many bytes.
-  bool wants_rate(size_t bytes);
-  void observe(uint64_t rate, size_t bytes);
+  // Notes a message that is about to be sent. True if it is time to observe().
+  bool count(const Outgoing& message);
+  // A rate limiter lets a burst through, so the rate is best observed while waiting for the link.
+  bool observes_waits() const {
+    return lossless_ == Lossless::kAuto && last_bytes_ >= kSmallestPacked;
+  }
+  void observe(double rate);
 
+  bool packs_floats() const { return lossless_ == Lossless::kAlways || votes_ > 0; }
   // None for a message that should travel as it is.
   std::optional<Packing> choose(const Outgoing& message) const;
 
@@ -34,7 +43,9 @@ class PackingPolicy {
 
   Lossless lossless_;
   int votes_ = 0;  // for a slow link
-  size_t bytes_since_vote_ = 0;
+  size_t last_bytes_ = 0;
+  bool has_short_floats_ = false;  // at the last glance
+  size_t bytes_since_glance_ = 0;
 };
 
 }  // namespace bucketline

@@ -95,6 +95,7 @@ const std::byte* TcpChannel::peek(uint64_t tag, size_t bytes, std::byte* destina
 void TcpChannel::release() {
   arrived_ = 0;
   is_complete_ = false;
+  heard_packs_floats_ = incoming_.packs_floats != 0;
 }
 
 bool TcpChannel::has_room() {
@@ -116,9 +117,7 @@ size_t TcpChannel::transmit(std::span<iovec> parts, size_t skip) {
 
 // Empty if the message is to travel as it is.
 std::span<const std::byte> TcpChannel::pack(Outgoing& message) {
-  if (policy_.wants_rate(message.bytes)) {
-    policy_.observe(delivery_rate(socket_.get()), message.bytes);
-  }
+  if (policy_.count(message)) policy_.observe(TcpProgress::of(socket_.get()).rate);
   const std::optional<Packing> packing = policy_.choose(message);
   if (!packing) return {};
   if (!message.packed.empty()) return message.packed;
@@ -139,7 +138,8 @@ std::span<const std::byte> TcpChannel::pack(Outgoing& message) {
 void TcpChannel::send(Outgoing& message, bool /*is_reply*/) {
   const std::span<const std::byte> packed = pack(message);
   Header& header = queue_[(oldest_ + queued_) % kSlots];
-  header = {message.tag, static_cast<uint32_t>(message.bytes),
+  said_packs_floats_ = policy_.packs_floats();
+  header = {message.tag, static_cast<uint32_t>(message.bytes), said_packs_floats_,
             static_cast<uint32_t>(packed.size())};
   const std::byte* data = packed.empty() ? message.data : packed.data();
   const size_t bytes = header.length();
@@ -181,6 +181,10 @@ bool TcpChannel::flush() {
 }
 
 void TcpChannel::arm(std::vector<pollfd>& descriptors) {
+  if (policy_.observes_waits()) {
+    const auto progress = TcpProgress::of(socket_.get());
+    if (progress.is_under_way) policy_.observe(progress.rate);
+  }
   // Part of a message is of no use, and a wake-up for each packet costs more than its bytes do.
   if (lacks_data_ && std::exchange(low_water_, missing_) != missing_) {
     setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &low_water_, sizeof low_water_);

@@ -34,12 +34,14 @@ class TcpChannel final : public Channel {
   bool flush() override;
   void arm(std::vector<pollfd>& descriptors) override;
   void disarm() override {}
+  bool packs_floats() const override { return said_packs_floats_ || heard_packs_floats_; }
 
  private:
   struct Header {
     uint64_t tag;
-    uint32_t bytes;
-    uint32_t packed_bytes;  // or 0 if it travels as it is
+    uint32_t bytes : 31;
+    uint32_t packs_floats : 1;  // its sender's policy
+    uint32_t packed_bytes;      // or 0 if it travels as it is
 
     size_t length() const { return packed_bytes != 0 ? packed_bytes : bytes; }
   };
@@ -64,12 +66,14 @@ class TcpChannel final : public Channel {
   size_t oldest_ = 0;
   size_t queued_ = 0;
   size_t oldest_sent_ = 0;  // bytes of the oldest message, header included
+  bool said_packs_floats_ = false;
 
   Header incoming_{};
+  bool is_complete_ = false;
+  bool heard_packs_floats_ = false;
   size_t arrived_ = 0;  // bytes of the next message, header included
   int missing_ = 0;     // the rest of it
-  bool is_complete_ = false;
-  int low_water_ = 1;  // the socket counts as readable from so many bytes
+  int low_water_ = 1;   // the socket counts as readable from so many bytes
 };
 
 }  // namespace bucketline

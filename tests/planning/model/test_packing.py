@@ -1,9 +1,12 @@
 """What the planner and the simulator make of gradients that the lossless codec shrinks."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 import pytest
 
+from bucketline._cli import main
 from bucketline._planning import (
     STOCK_DDP,
     Bucket,
@@ -23,6 +26,7 @@ from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.links import LINKS, Link, link_network
 from bucketline._planning.planners.comparison import compare
 
+SAMPLE = Path(__file__).parents[2] / "samples" / "layers-packed.csv"
 SIZE = 40_000_000
 SLOW = Link.of(0.3, 50)
 # What is left of real gradients.
@@ -72,7 +76,10 @@ def test_nothing_is_saved_on_a_fast_link_or_within_a_host(network):
 
 @pytest.mark.parametrize(("share", "algorithm"), [(AUTOCAST, "direct"), (DENSE, "ring")])
 def test_a_slower_algorithm_wins_where_it_sends_fewer_sums(share, algorithm):
-    curves = {"ring": Curve((0, SIZE), (1e-4, 1.0)), "direct": Curve((0, SIZE), (1e-4, 1.05))}
+    curves = {
+        "ring": Curve((0, SIZE), (1e-4, 1.0)),
+        "direct": Curve((0, SIZE // 20), (1e-4, 1.05 / 20)),
+    }
     plan = make_plan(_workload(share), Network(4, curves, packs=True))
     assert plan.groups[0].algorithm == algorithm
 
@@ -111,3 +118,12 @@ def test_a_trace_may_give_packed_bytes_for_any_of_its_layers(tmp_path):
 def test_wrong_packed_bytes_are_refused(cell, complaint):
     with pytest.raises(ValueError, match=f"row 2: packed_bytes {complaint}"):
         parse_layers(f"name,forward_ms,backward_ms,bytes,packed_bytes\na,1,2,400,{cell}\n", "trace")
+
+
+def test_simulate_predicts_the_gain_from_a_trace(capsys):
+    assert main(["simulate", str(SAMPLE), "--ranks", "2", "--gbit", "1", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["packed_bytes"] == 301_440 + 809_984 + 65_536
+    verdict = printed["verdict"]
+    assert verdict["answer"] == "yes"
+    assert verdict["step_ms"] < verdict["best_bucket_size_ms"] / 4

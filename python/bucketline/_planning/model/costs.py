@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 _Size = TypeVar("_Size", int, Floats)
 
 _LARGEST = 1 << 62
+_WORTH_EXTENDING = 1.05  # times the bytes of `direct`
 
 
 def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
@@ -117,6 +118,9 @@ class Costs:
             for name, curve in self._curves.items():
                 own = sum(self.weight(bucket, name) for bucket in buckets)
                 self._curves[name] = curve.with_dearer_bytes(max(1.0, own / least))
+                # The probe follows only its favourite to the end, and knows nothing of packing.
+                if own > _WORTH_EXTENDING * least and COMPRESSING_ALGORITHM in self._curves:
+                    self._trusted_up_to[COMPRESSING_ALGORITHM] = np.inf
         self._known: dict[tuple[int, str, str], Cost] = {}
         # Small sizes measure well because the probe's data stays in the caches. Between turns of
         # compute a step's gradients do not, so no group is cheaper by the byte than all together.
