@@ -7,8 +7,9 @@ from bench.harness.cluster import Cluster, UnavailableError, gain_privileges
 from bench.harness.processes import ROOT
 
 _EXAMPLE = [str(ROOT / "examples" / "train_lm.py"), "--compare", "--batch=2"]
-_GBIT = 0.5
-_ON_A_SLOW_LINK = ["--overlap-forward", "--compression=int8"]
+_GBIT = 0.3
+# As in small pretrained text models, about half of the parameters are then an embedding.
+_WITH_A_VOCABULARY = "--trigrams=16384"
 
 
 def main() -> None:
@@ -17,10 +18,15 @@ def main() -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, *_EXAMPLE, "--steps=60"], check=True)
 
-    print(f"\n== Two emulated hosts at {_GBIT} Gbit/s, with", *_ON_A_SLOW_LINK, "\n", flush=True)
+    print(
+        f"\n== Two emulated hosts at {_GBIT * 1000:g} Mbit/s, with",
+        _WITH_A_VOCABULARY,
+        "\n",
+        flush=True,
+    )
     try:
         with Cluster(2, _GBIT) as cluster:
-            command = [sys.executable, *_EXAMPLE, "--steps=40", *_ON_A_SLOW_LINK]
+            command = [sys.executable, *_EXAMPLE, "--steps=24", _WITH_A_VOCABULARY]
             # Both hosts would take the same GPU.
             cluster.run(command, environment={"CUDA_VISIBLE_DEVICES": ""})
     except UnavailableError as error:

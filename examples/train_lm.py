@@ -51,17 +51,28 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     """Predicts each byte of a text from those before it."""
 
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, trigrams: int = 0) -> None:
         super().__init__()
         self.tokens = nn.Embedding(BYTE_VALUES, width)
         self.positions = nn.Parameter(torch.randn(CONTEXT, width) * 0.1)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTE_VALUES))
         nn.init.normal_(self.tokens.weight, std=0.1)
+        # Like a vocabulary of words, it is a large table of which a batch uses few rows.
+        self.trigrams = None
+        if trigrams:
+            self.trigrams = nn.Embedding.from_pretrained(torch.zeros(trigrams, width), freeze=False)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """The mean loss over windows of CONTEXT + 1 bytes."""
-        logits = self.head(self.blocks(self.tokens(windows[:, :-1]) + self.positions))
+        x = self.tokens(windows[:, :-1]) + self.positions
+        if self.trigrams is not None:
+            first, second, third = (
+                functional.pad(windows[:, :-1], (2, 0)).unfold(1, CONTEXT, 1).unbind(1)
+            )
+            hashes = (first * 263 + second) * 263 + third
+            x = x + self.trigrams(hashes % self.trigrams.num_embeddings)
+        logits = self.head(self.blocks(x))
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
@@ -107,7 +118,8 @@ def train(
 ) -> tuple[nn.Module, float, float]:
     """Returns the trained DDP module, its median step in seconds and its held-out loss."""
     torch.manual_seed(0)
-    model = LanguageModel(arguments.width, arguments.layers).to(text.held_out.device)
+    model = LanguageModel(arguments.width, arguments.layers, arguments.trigrams)
+    model.to(text.held_out.device)
     ddp = distribute(model)
     optimizer, schedule = make_optimizer(ddp, arguments.steps, arguments.lr)
     batches = text.batches(arguments.batch, seed=dist.get_rank())
@@ -168,6 +180,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=positive, default=8, help="windows per rank and step")
     parser.add_argument("--width", type=positive, default=256, help="a multiple of 4")
     parser.add_argument("--layers", type=positive, default=4)
+    parser.add_argument(
+        "--trigrams",
+        type=positive,
+        default=0,
+        metavar="ROWS",
+        help="also embed each three bytes in a row, by their hash",
+    )
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--plan", default="auto", help="a plan's name, or a saved profile")
     parser.add_argument("--compression", choices=("fp16", "bf16", "int8"))

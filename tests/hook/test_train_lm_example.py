@@ -7,7 +7,7 @@ from bucketline import _planning
 from ranks import run_python
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_lm.py"
-SMALL = ["--steps", "30", "--width", "32", "--layers", "1", "--lr", "0.01"]
+SMALL = ["--steps", "30", "--width", "32", "--layers", "1", "--trigrams", "512", "--lr", "0.01"]
 
 
 def test_both_ways_learn_the_same(tmp_path):
