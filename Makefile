@@ -89,6 +89,7 @@ format: $(SET_UP)
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: build
+	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target codec_speed
 	$(BIN)/python -m bench
 
 # Needs clang++ with libFuzzer.

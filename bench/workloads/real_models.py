@@ -8,6 +8,14 @@ import torch.distributed as dist
 from torch import nn
 
 
+def check_replicas(model: nn.Module) -> None:
+    own = nn.utils.parameters_to_vector(model.parameters()).detach()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    if not torch.equal(own, first):
+        raise RuntimeError("the replicas differ")
+
+
 class _Regression(nn.Sequential):
     def __init__(self, layers: Iterable[nn.Module], rank: int, shape: tuple[int, ...]) -> None:
         torch.manual_seed(0)
@@ -24,11 +32,7 @@ class _Regression(nn.Sequential):
         return time.perf_counter() - start
 
     def check(self, staleness: int, is_compressed: bool) -> None:
-        own = nn.utils.parameters_to_vector(self.parameters()).detach()
-        first = own.clone()
-        dist.broadcast(first, 0)
-        if not torch.equal(own, first):
-            raise RuntimeError("the replicas differ")
+        check_replicas(self)
 
 
 class Transformer(_Regression):

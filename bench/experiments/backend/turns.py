@@ -15,12 +15,16 @@ import torch
 import torch.distributed as dist
 
 from bench.harness.ranks import join_group
+from bucketline._comm.context import Context
 
 # It returns the seconds of each case, and results on which the backends must agree.
 Workload = Callable[[], tuple[dict[Any, float], object]]
 
 
 def _take_turn(backend: str, store: str, workload: Workload) -> tuple[dict[Any, float], object]:
+    # The calls carry constants, which lossless coding would shrink to nothing. The backend has no
+    # option for that, and this process ends with its turn.
+    Context.__init__.__kwdefaults__["lossless"] = False
     join_group(backend, store)
     outcome = workload()
     dist.destroy_process_group()

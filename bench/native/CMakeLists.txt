@@ -1,0 +1,2 @@
+add_executable(codec_speed codec_speed.cpp)
+target_link_libraries(codec_speed PRIVATE bucketline_kernels)
