@@ -19,7 +19,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
 WITH_PYTHON = -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
 FUZZ_SECONDS ?= 60
-TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1
+TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1 newest
 
 .PHONY: build configure catalogue demo test sanitized lint format bench fuzz clean
 .PHONY: check-packages check-torch-versions check-lowest-versions check-arm
@@ -103,7 +103,7 @@ check-packages: $(SET_UP)
 	$(BIN)/python tests/installs/check_packages.py installs
 
 check-torch-versions: $(SET_UP)
-	$(BIN)/python tests/installs/check_packages.py torch $(TORCH_VERSIONS)
+	$(BIN)/python tests/installs/check_packages.py torch $(PYTHON) $(TORCH_VERSIONS)
 
 check-lowest-versions: $(SET_UP)
 	$(BIN)/python tests/installs/check_packages.py lowest

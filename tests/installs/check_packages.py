@@ -1,8 +1,8 @@
 """Installs Bucketline as users do, and runs it outside the checkout. Too slow for `make test`.
 
-check_packages.py installs     from the sdist and from git, with and without nvcc
-check_packages.py torch 2.11   tests the hook and the backend with one wheel on these versions
-check_packages.py lowest       builds and tests with the lowest version of each declared range
+check_packages.py installs                    from the sdist and from git, with and without nvcc
+check_packages.py torch python3 2.11 newest   tests one wheel, with that Python, on these versions
+check_packages.py lowest                      tests with the lowest version of each declared range
 """
 
 import importlib.metadata
@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Beside torch. The package is installed without its dependencies.
 NEEDED = ("numpy", "msgspec")
 FRAMEWORKS = ("lightning", "transformers", "accelerate")
+USERS_OF_TORCH = ("hook", "comm", "backend", "tracing", "integrations")
 USERS_OF_DEPENDENCIES = (
     "integrations",
     "planning/formats",
@@ -40,9 +41,9 @@ NVCC_FOLDERS = [
 
 
 class Environment:
-    def __init__(self, folder, *requirements, borrowed=None):
+    def __init__(self, folder, *requirements, borrowed=None, python=sys.executable):
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
         if borrowed is not None:
             self._borrow(importlib.metadata.distribution(borrowed))
         self.run("pip", "install", "--quiet", *requirements)
@@ -113,18 +114,20 @@ def check_installs(folder):
     print("passed with and without nvcc" if has_nvcc else "passed without nvcc; none was found")
 
 
-def check_torch_versions(folder, versions):
+def check_torch_versions(folder, python, *versions):
     wheel = None
     for version in versions:
         with tempfile.TemporaryDirectory(dir=folder) as own:
             tools = [*NEEDED, "pytest", "expecttest", "hypothesis", *FRAMEWORKS]
-            environment = Environment(Path(own), f"torch=={version}", *tools)
+            torch = "torch" if version == "newest" else f"torch=={version}"
+            environment = Environment(Path(own), torch, *tools, python=python)
             wheel = wheel or shutil.copy(environment.wheel_from_sdist(), folder)
             environment.install(wheel)
-            tests = [ROOT / "tests" / name for name in ("hook", "comm", "backend")]
+            tests = [ROOT / "tests" / name for name in USERS_OF_TORCH]
             also_slow = ["-m", ""]
             report = environment.run("pytest", "-q", "-p", "no:cacheprovider", *also_slow, *tests)
-            print(f"torch {version}: {report.splitlines()[-1]}", flush=True)
+            found = environment.run("python", "-c", "import torch; print(torch.__version__)")
+            print(f"torch {found.strip()}: {report.splitlines()[-1]}", flush=True)
 
 
 def lowest_versions():
@@ -163,7 +166,7 @@ if __name__ == "__main__":
             check_installs(Path(scratch))
         elif sys.argv[1:] == ["lowest"]:
             check_lowest_versions(Path(scratch))
-        elif sys.argv[1:2] == ["torch"] and sys.argv[2:]:
-            check_torch_versions(Path(scratch), sys.argv[2:])
+        elif sys.argv[1:2] == ["torch"] and sys.argv[3:]:
+            check_torch_versions(Path(scratch), *sys.argv[2:])
         else:
             sys.exit(__doc__)
