@@ -20,6 +20,7 @@ def register() -> None:
             _add_plugin(dist.Backend)
         else:
             dist.Backend.backend_list.append(_NAME)
+            dist.Backend.backend_capability[_NAME] = ["cpu"]
             setattr(dist.Backend, _NAME.upper(), _NameBefore214(_NAME))
     except Exception as error:
         warnings.warn(f"this torch cannot use the {_NAME} backend: {error!r}", stacklevel=1)

@@ -18,10 +18,11 @@ def test_importing_torch_loads_nothing_of_the_package_and_leaves_gloo_as_it_was(
         "import torch.distributed as dist;"
         "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1);"
         "print(dist.is_backend_available('bucketline'), dist.group.WORLD.name());"
-        "dist.destroy_process_group()"
+        "dist.destroy_process_group();"
+        "print(dist.BackendConfig('bucketline'))"
     )
     done = run_python("-c", program, cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "True gloo\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True gloo\ncpu:bucketline\n", "")
 
 
 def test_a_torch_that_cannot_register_it_is_only_warned(monkeypatch):
