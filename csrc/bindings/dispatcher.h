@@ -17,7 +17,7 @@ namespace bucketline::bindings {
 
 // Of a call's range in profilers.
 inline std::string range_name(Collective collective) {
-  return text("bucketline::", name(collective));
+  return std::string("bucketline::").append(name(collective));
 }
 
 // Throws a ValueError that says what to do instead.

@@ -81,6 +81,7 @@ class Hook:
             self._delivery = Deferred(module, settings, self._sender, self._control, self.recorder)
         self._backward: Backward | None = None
         self._group_ending_at: dict[int, Group] = {}
+        self._quiet: list[Arrival] = []  # have come, but end no group
         self._has_failed = False
         self._revision = Revision(self._control)
         self._tail = math.inf  # from the last bucket to the end of autograd, in the last step
@@ -106,7 +107,15 @@ class Hook:
 
     def receive(self, arrival: Arrival) -> None:
         """Holds its future only if another bucket or a queued callback will complete it."""
-        self._or_abort(self._receive, arrival)
+        is_quiet = arrival.has_standing_future and arrival.index not in self._group_ending_at
+        if is_quiet and not self.tuner.is_profiling:
+            # Between two layers the caches are cold, so these cost less when taken in a row.
+            self._quiet.append(arrival)
+            return
+        quiet, self._quiet = self._quiet, []
+        # Before a first bucket, they are what a pass has left that ended midway.
+        for each in (*quiet, arrival) if arrival.index else (arrival,):
+            self._or_abort(self._receive, each)
 
     def abort(self, reason: str) -> None:
         self._has_failed = True

@@ -19,9 +19,9 @@ from torch.utils.hooks import RemovableHandle
 from bucketline import _planning
 from bucketline._comm.launch_order import bind_launch_order
 from bucketline._hook.checkpoint import Checkpoint
-from bucketline._hook.ddp.arrival import Arrival, is_autograd_running
+from bucketline._hook.ddp.arrival import Arrival, KnownArrivals, is_autograd_running
 from bucketline._hook.ddp.compiler import never_compiled
-from bucketline._hook.ddp.discovery import find_ddp
+from bucketline._hook.ddp.discovery import find_ddp, registered_hook
 from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
 from bucketline._hook.observers import watch_forward
@@ -184,7 +184,8 @@ class HookState:
         self._hook: Hook | None = None
         self._reporter = Reporter(settings)
         self._early: list[Arrival] = []  # the first pass's buckets, until it is safe to connect
-        self._early_module: DdpModule | None = None
+        self._module: DdpModule | None = None
+        self._known = KnownArrivals()
         self._forward_hooks: list[RemovableHandle] = []
         self._is_closed = self._is_idle = False
 
@@ -217,16 +218,26 @@ class HookState:
         hook = Hook(module, self._settings, self._process_group)
         hook.load(self._loaded)
         self._forward_hooks = watch_forward(module.ddp, hook)
-        self._hook, self._loaded = hook, Checkpoint()
+        self._hook, self._module, self._loaded = hook, module, Checkpoint()
         return hook
+
+    def _new_arrival(self, bucket: GradBucket) -> Arrival:
+        arrival, module, settings = Arrival(bucket), self._module, self._settings
+        # Not a buffer that DDP is about to replace, or that it has made for this call alone.
+        is_lasting = is_autograd_running() and not arrival.buffer.is_sparse
+        if self._hook and module and module.keeps_its_buckets and is_lasting:
+            is_wrapped = registered_hook(module.ddp) is not comm_hook
+            is_in_place = not (settings.staleness or settings.overlap_forward or is_wrapped)
+            self._known.add(arrival, module.ddp, is_in_place=is_in_place)
+        return arrival
 
     def _receive_unconnected(self, arrival: Arrival) -> None:
         """Connecting waits for the other ranks, so it too comes after autograd."""
-        if arrival.index == 0 or self._early_module is None:
-            self._early_module, self._early = self._check(find_ddp(arrival.parameters, self)), []
+        if arrival.index == 0 or self._module is None:
+            self._module, self._early = self._check(find_ddp(arrival.parameters, self)), []
         self._early.append(arrival)
         if arrival.is_last or not is_autograd_running():
-            module = self._early_module
+            module = self._module
             turn = (0, module.group_name)
             arrival.before_ddp_waits(functools.partial(self._catch_up, module), turn)
 
@@ -250,7 +261,7 @@ def comm_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torc
         raise RuntimeError("the hook's state is closed, so this DDP module can train no further")
     if isinstance(bucket, tuple):
         raise ValueError(PYTHON_REDUCER)
-    arrival = Arrival(bucket)
+    arrival = state._known.find(bucket) or state._new_arrival(bucket)
     if state._hook is None:
         state._receive_unconnected(arrival)
     else:

@@ -164,5 +164,20 @@ def _hook_around_ours():
         train(ddp)
 
 
+def _copying_hook():
+    @functools.wraps(bucketline.comm_hook)
+    def copying(state, bucket):
+        return bucketline.comm_hook(state, bucket).then(lambda each: each.value().clone())
+
+    expected = train(DistributedDataParallel(seeded(Mlp)))
+    ddp = DistributedDataParallel(seeded(Mlp), bucket_cap_mb=1e-6)
+    ddp.register_comm_hook(bucketline.HookState(), copying)
+    assert_close(train(ddp), expected)
+
+
+def test_a_hook_around_ours_sees_only_finished_averages():
+    run_ranks(2, _copying_hook)
+
+
 def test_a_hook_around_ours_may_wait_for_the_last_bucket_and_never_hangs():
     run_ranks(1, _hook_around_ours, timeout=120)

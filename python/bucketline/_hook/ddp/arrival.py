@@ -11,7 +11,6 @@ share.
 """
 
 import collections
-import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -62,6 +61,17 @@ class HeldFuture(torch.futures.Future[torch.Tensor]):
         return super().wait()
 
 
+class _StandingFuture(HeldFuture):
+    """Holds a buffer that is averaged in place, and serves in every step."""
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        super().__init__(torch.device("cpu"))
+        self.set_result(buffer)
+
+    def complete(self, result: Any) -> None:
+        """DDP waits for the first bucket's future before it looks at this one."""
+
+
 _SPARE_FUTURES: dict[torch.device, list[HeldFuture]] = collections.defaultdict(list)
 
 
@@ -72,6 +82,18 @@ def _new_future(device: torch.device) -> HeldFuture:
     except IndexError:
         _SPARE_FUTURES[device] += [HeldFuture(device) for _ in range(_FUTURES_AT_ONCE)]
         return HeldFuture(device)
+
+
+class _Once:
+    __slots__ = ("_action",)
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action: Callable[[], None] | None = action
+
+    def __call__(self) -> None:
+        action, self._action = self._action, None
+        if action is not None:
+            action()
 
 
 class _Finishers:
@@ -97,7 +119,7 @@ def finish_other_modules() -> None:
 
 
 class Arrival:
-    __slots__ = ("buffer", "future", "index", "is_last", "key", "parameters")
+    __slots__ = ("buffer", "future", "has_standing_future", "index", "is_last", "key", "parameters")
 
     def __init__(self, bucket: GradBucket) -> None:
         buffer = bucket.buffer()
@@ -107,6 +129,7 @@ class Arrival:
         # In static_graph's first pass every bucket has index 0, and only a lone one is the last.
         self.index, self.is_last = bucket.index(), bucket.is_last()
         self.future = _new_future(buffer.device)
+        self.has_standing_future = False
 
     def before_ddp_waits(self, finish: Callable[[], None], turn: Turn) -> None:
         """For the last bucket: calls `finish` once, as late as it can be."""
@@ -114,11 +137,34 @@ class Arrival:
             finish_other_modules()
             finish()
             return
-        self.future.finish = functools.cache(finish)
+        self.future.finish = _Once(finish)
         finishers = _FINISHERS.setdefault(torch._C._current_graph_task_id(), _Finishers())
         finishers.waiting.append((turn, self.future.finish))
         # DDP queues its own callback after the hook has returned.
         at_end_of_backward(finishers.run)
+
+
+class KnownArrivals:
+    """Spares a bucket that has come before the reading of its parameters, and a new future."""
+
+    def __init__(self) -> None:
+        self._by_index: dict[int, Arrival] = {}
+
+    def find(self, bucket: GradBucket) -> Arrival | None:
+        known = self._by_index.get(bucket.index())
+        if known is None or known.buffer is not bucket.buffer():
+            return None
+        if not known.has_standing_future:
+            known.future = _new_future(known.buffer.device)
+        return known
+
+    def add(self, arrival: Arrival, ddp: torch.nn.Module, *, is_in_place: bool) -> None:
+        """`is_in_place` if the result is the bucket's own buffer, and only DDP sees the future."""
+        if not self._by_index:
+            weakref.finalize(ddp, self._by_index.clear)
+        self._by_index[arrival.index] = arrival
+        if is_in_place and arrival.index > 0 and not arrival.is_last:
+            arrival.future, arrival.has_standing_future = _StandingFuture(arrival.buffer), True
 
 
 def is_autograd_running() -> bool:
