@@ -21,7 +21,7 @@ class Supervisor {
   // Has them compare the calls so far. If those differ, there is a failure when it returns.
   virtual void audit() = 0;
 
-  // A barrier, which unlike a wait on the store names a rank that has died or made another call.
+  // A barrier, which unlike an exchange notices a rank that has made another call on the lane.
   virtual void meet(int lane, const WaitCheck& check) = 0;
 
   // The oldest unfinished call of a GPU lane is now `call`, or has finished. A lane that stays on
