@@ -1,12 +1,21 @@
 """`overlap_forward` against stock DDP, on either device. On a GPU only streams may wait."""
 
 import functools
+from unittest import mock
 
 import torch
-from on_device import delay, each_device_and_size, gpu_only, run_on
+from on_device import (
+    assert_host_runs_ahead,
+    delay,
+    each_device_and_size_or_stand_in,
+    gpu_only,
+    run_on,
+    streams_of,
+)
 from torch import nn
 
 import bucketline
+from bucketline import _streams
 from hook.deferring import STEPS, deferring, like_stock, pending, sgd, usual_loop
 from hook.harness import Mlp, batch, seeded
 
@@ -27,13 +36,13 @@ def _plain(device):
 
 
 def _on_a_side_stream(device):
-    backend = torch.get_device_module(device)
+    backend = streams_of(device)
     with backend.stream(backend.Stream()):
         _plain(device)
 
 
 def _read_from_another_stream(device):
-    backend = torch.get_device_module(device)
+    backend = streams_of(device)
     side = backend.Stream()
 
     def run(ddp):
@@ -65,26 +74,43 @@ def _scaled_and_fused(device):
     _like_stock(device, run)
 
 
-@each_device_and_size
+def _each_reader_follows_the_update(device):
+    """One stream sets a group's update off, and another then reads that group's other tensor."""
+    if not _streams.is_gpu(device):
+        return
+    ddp, backend = deferring(seeded(Mlp).to(device), shares=(1,)), streams_of(device)
+    usual_loop(ddp, loss=functools.partial(_loss, device))
+    side, layer = backend.Stream(), ddp.module.last
+    layer.weight.sum()
+    assert pending(ddp) == 4
+    kind = type(side)
+    watching = mock.patch.object(kind, "wait_event", autospec=True, side_effect=kind.wait_event)
+    with watching as wait, backend.stream(side):
+        layer.bias.sum()
+    assert [each.args[0] for each in wait.call_args_list] == [side]
+    bucketline.state_of(ddp).close()
+
+
+@each_device_and_size_or_stand_in
 def test_deferred_updates_train_like_stock_ddp(kind, world_size):
     bodies = (_plain, _on_a_side_stream, _read_from_another_stream, _scaled_and_fused)
-    run_on(kind, world_size, *bodies)
+    run_on(kind, world_size, *bodies, _each_reader_follows_the_update)
 
 
 def _runs_ahead(device):
-    """The device is still asleep when the host has ended the step."""
     ddp, inputs = deferring(seeded(Mlp).to(device)), batch(0).to(device)
-    optimizer, waited = sgd(ddp.parameters()), []
-    for step in range(10):
-        delay(device, 400_000_000 if step >= 6 else 0)
-        (woken := torch.cuda.Event()).record()
+    optimizer = sgd(ddp.parameters())
+
+    def step():
         ddp(inputs).square().mean().backward()
-        nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
+        nn.utils.clip_grad_norm_(list(ddp.parameters())[1:], 0.1)
         optimizer.step()
         optimizer.zero_grad()
-        waited.append(woken.query())
+
+    for _ in range(6):
+        step()
+    assert_host_runs_ahead(device, step)
     assert pending(ddp)
-    assert not any(waited[6:]), waited
     bucketline.state_of(ddp).close()
 
 

@@ -71,7 +71,7 @@ def deferring(model, way="wrap", ddp=(), shares=(0, 1, 0.5, 1, 1), **options):
 def pending(ddp):
     """How many parameters' updates are deferred now. Asking forces none."""
     hook = bucketline.state_of(ddp)._hook
-    return hook._delivery._backlog.updates if hook else 0
+    return hook._delivery._step.updates if hook else 0
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ def counting_deferred_steps():
     counts, begin = [], Deferred.begin_forward
 
     def counting(delivery, **options):
-        counts.append(delivery._backlog.updates)
+        counts.append(delivery._step.updates)
         begin(delivery, **options)
 
     with mock.patch.object(Deferred, "begin_forward", counting):

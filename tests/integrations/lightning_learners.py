@@ -37,6 +37,18 @@ class Learner(lightning.LightningModule):
         return tuple(self.steps_and_collectives.tolist())
 
 
+class Counting(Learner):
+    """Its forward pass changes a buffer, as a batch norm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("batches", torch.zeros(()))
+
+    def training_step(self, batch):
+        self.batches += 1
+        return super().training_step(batch)
+
+
 class ByHand(Learner):
     def __init__(self):
         super().__init__()

@@ -17,10 +17,10 @@ if not importlib.util.find_spec("lightning"):
     pytest.skip("needs Lightning", allow_module_level=True)
 
 import lightning
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
-from lightning_learners import ByHand, Failing, Learner
+from lightning_learners import ByHand, Counting, Failing, Learner
 
 from bucketline.integrations.lightning import BucketlineStrategy
 
@@ -83,6 +83,21 @@ def _defers_updates(folder):
             assert "off, because no forward pass" in str(bucketline.state_of(actual).report())
 
 
+def _averages_late(folder):
+    """Validation swaps the average in, and the end of training copies it into the model."""
+    plan = write_plan(Learner(), folder / f"plan {dist.get_rank()}.json", shares=(1,))
+    ours = BucketlineStrategy(overlap_forward=True, plan=plan, bucket_cap_mb=1e-6)
+    usual = {"max_epochs": 3, "accumulate_grad_batches": 1, "limit_val_batches": 1}
+    with counting_deferred_steps() as counts:
+        actual, expected = (
+            fit(strategy, folder, Counting(), callbacks=[EMAWeightAveraging(decay=0.7)], **usual)
+            for strategy in (ours, "ddp")
+        )
+    assert_same_weights(actual, expected)
+    torch.testing.assert_close(actual.batches, expected.batches)
+    assert sum(map(bool, counts)) >= 12, counts
+
+
 def _resumes(folder):
     for options in (STALE_INT8, {**STALE_INT8, "compression": None}):
         unbroken = fit(BucketlineStrategy(**options), folder)
@@ -143,6 +158,7 @@ def _on_two_ranks(folder):
     act_as_if_under_torchrun()
     os.chdir(folder)
     _defers_updates(folder)
+    _averages_late(folder)
     for case in (_trains_like_ddp, _resumes, _finds_the_scaler, _validates_and_fits_again):
         case(folder)
     names = run_sample("frameworks.md", "Lightning", module=Learner(), loader=loader())

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bucketline._hook import HookState, attach, without_ddp
 from bucketline._hook.wrapping import bucket_cap_mb, split_options
 from bucketline._options import check_timeout
+from bucketline.integrations._late_average import LateAverage
 
 __all__ = ["BucketlineStrategy"]
 
@@ -38,6 +39,7 @@ class BucketlineStrategy(DDPStrategy):
             others["timeout"] = timedelta(seconds=check_timeout(options["timeout"]))
         super().__init__(**others)
         self._hook_state: HookState | None = None
+        self._late_averages: list[LateAverage] = []
 
     # DDPStrategy's own place for registering hooks does nothing on CPUs.
     def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
@@ -47,7 +49,22 @@ class BucketlineStrategy(DDPStrategy):
         scaler = getattr(self.precision_plugin, "scaler", None)
         self._hook_state = attach(ddp, **{"grad_scaler": scaler, **self._hook_options})
         without_ddp.STATES[model] = self._hook_state  # for state_of(), also once fit() has ended
+        module = self.lightning_module
+        if (
+            self._hook_options.get("overlap_forward")
+            and module is not None
+            and module.automatic_optimization
+        ):
+            callbacks: Any = vars(module.trainer)["callbacks"]
+            self._late_averages = [
+                LateAverage(each) for each in filter(LateAverage.serves, callbacks)
+            ]
         return ddp
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        for each in self._late_averages:
+            each.catch_up()
+        super().pre_backward(closure_loss)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
@@ -89,6 +106,8 @@ class BucketlineStrategy(DDPStrategy):
     def teardown(self) -> None:
         if self._hook_state is not None:
             self._hook_state.close()
+        while self._late_averages:
+            self._late_averages.pop().remove()
         super().teardown()
 
     def _is_interrupted(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch._dynamo.callback import callback_handler
+from torch._dynamo.eval_frame import OptimizedModule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -14,12 +15,29 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))
 
 
+def is_under_compiler() -> bool:
+    """Whether a compiled function has led here, traced or after a graph break."""
+    frames = torch._C._dynamo.eval_frame
+    return torch.compiler.is_compiling() or frames.get_eval_frame_callback() is not None
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or in its `forward`."""
+    return (
+        isinstance(module, OptimizedModule)
+        or module._compiled_call_impl is not None
+        or (
+            hasattr(module.forward, "_torchdynamo_orig_callable")
+            and not hasattr(module.forward, "_torchdynamo_disable")
+        )
+    )
+
+
 class CompilerWatch:
     """Calls `before_compiling` whenever torch.compile starts on something."""
 
-    def __init__(self, before_compiling: Callable[[], bool]) -> None:
+    def __init__(self, before_compiling: Callable[[], None]) -> None:
         self._before_compiling = before_compiling
-        self.has_interfered = False  # some call has returned true
         self.renew()
 
     def renew(self) -> None:
@@ -32,4 +50,4 @@ class CompilerWatch:
             callback_handler.remove_start_callback(self._on_start)
 
     def _on_start(self, _: object) -> None:
-        self.has_interfered |= self._before_compiling()
+        self._before_compiling()

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from bucketline import _streams
+from bucketline._hook.ddp.compiler import is_compiled
 from bucketline._hook.ddp.discovery import find_ddp, uncompiled
 from bucketline._hook.ddp.layout import Contents
 from bucketline._hook.settings import Settings
@@ -64,7 +66,7 @@ class DdpModule:
 
     @property
     def is_on_gpu(self) -> bool:
-        return self.device.type == "cuda"
+        return _streams.is_gpu(self.device)
 
     @property
     def finds_unused(self) -> bool:
@@ -81,9 +83,12 @@ class DdpModule:
         return any(self._mode())
 
     @property
-    def holders_of_a_parameter(self) -> int:
-        """Python, autograd and the reducer twice, which adds one more if it rebuilds buckets."""
-        return 4 if self.finds_unused else 5
+    def has_compiled_blocks(self) -> bool:
+        """Parts of the model are compiled, but not the whole."""
+        if (ddp := self._ddp()) is None:
+            return False
+        whole, *parts = map(is_compiled, ddp.module.modules())
+        return any(parts) and not whole
 
     @property
     def wraps_our_hook(self) -> bool:

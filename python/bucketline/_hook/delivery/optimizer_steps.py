@@ -52,12 +52,3 @@ class OptimizerSteps:
     @never_compiled
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._after(optimizer)
-
-
-def has_other_step_hooks(optimizer: Optimizer) -> bool:
-    """Ours and the profiler's only count and time steps."""
-    shared = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
-    modules = (getattr(hook, "__module__", "") for hooks in shared for hook in hooks.values())
-    has_own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    harmless = ("bucketline.", "torch.profiler")
-    return bool(has_own) or not all(str(each).startswith(harmless) for each in modules)

@@ -8,6 +8,7 @@ from bucketline import _text
 from bucketline._hook.record.recorder import Recorder, StepRecord
 from bucketline._planning import Plan
 
+NO_GAIN = "deferring would not shorten the step"
 _MOST_CAUSES_SHOWN = 3
 
 
@@ -29,7 +30,7 @@ def _summary(recorder: Recorder, plan: Plan, objection: str | None) -> str:
     if objection is not None:
         return f"off, because {objection}"
     if not plan.defers:
-        return "nothing is deferred, because that would not shorten the step"
+        return f"nothing is deferred, because {NO_GAIN}"
     groups = _text.count(sum(bool(group.deferred) for group in plan.groups), "group")
     # A step waits for the groups of the step before.
     steps = recorder.under(plan)

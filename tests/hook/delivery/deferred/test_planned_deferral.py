@@ -103,10 +103,11 @@ def _memory():
     for step in range(4):
         optimizer.zero_grad()
         loss_of(ddp, step).backward()
-    late = bucketline.state_of(ddp)._hook._delivery._backlog.by_parameter
-    assert all(each.is_owed for each in late.values())
-    for each in ddp.parameters():
-        assert late[id(each)].values.data_ptr() == each.grad.data_ptr()
+    groups = bucketline.state_of(ddp)._hook._delivery._step.groups
+    assert groups
+    assert all(group.is_pending for group in groups)
+    for each in (each for group in groups for each in group.members.values()):
+        assert each.received.data_ptr() == each.parameter.grad.data_ptr()
 
 
 def _all(folder):

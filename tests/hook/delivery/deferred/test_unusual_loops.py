@@ -37,7 +37,7 @@ def _with_a_step_hook(parameters):
         for each in parameters:
             each.data.clamp_(-0.3, 0.3)
 
-    optimizer.register_step_post_hook(clamp)
+    optimizer.register_step_pre_hook(clamp)
     return optimizer
 
 
@@ -55,7 +55,7 @@ def _lbfgs(ddp):
 
 
 def _whole_steps():
-    causes = {_Normalized: "_Normalized, which is not known", _with_a_step_hook: "a hook on the"}
+    causes = {_Normalized: "_Normalized, which is not known", _with_a_step_hook: "a hook before"}
     for make, cause in causes.items():
         run = functools.partial(usual_loop, make_optimizer=make)
         ddp, counts = like_stock(run, Mlp, deferred_steps=0)
@@ -227,8 +227,8 @@ def test_torch_compile():
 def _killed():
     """Rank 1 dies between its reduce-scatters and its all-gathers."""
     ddp = deferring(seeded(Mlp), shares=(1,))
-    usual_loop(ddp)
     state, optimizer = bucketline.state_of(ddp), sgd(ddp.parameters())
+    usual_loop(ddp, lambda _: optimizer)
     if dist.get_rank() == 1:
         state._hook._sender.gather = lambda *_: []
     loss_of(ddp, 0).backward()

@@ -1,40 +1,39 @@
-"""Exact gradients whose all-gather runs beside the next forward pass. See docs/overlap.md.
+"""Exact gradients whose all-gather runs beside the next forward pass.
 
-`gathering` starts the all-gathers, `backlog` holds what is pending, and `guards` make any use of a
-parameter wait for it. `proxy` and `updates` let clipping and the optimizer go on without waiting.
-`first_use`, `aliases` and `objections` tell what must not be deferred.
+docs/internals/overlap.md says why no read can see old values, and which file does what.
 """
 
 import functools
-import os
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.dlpack import from_dlpack
 
 from bucketline._hook.backward import Backward
 from bucketline._hook.control import Control
 from bucketline._hook.ddp.arrival import at_end_of_backward
-from bucketline._hook.ddp.compiler import CompilerWatch, never_compiled
 from bucketline._hook.ddp.layout import Contents, Layout
 from bucketline._hook.ddp.module import DdpModule
-from bucketline._hook.delivery.deferred import aliases, guards
-from bucketline._hook.delivery.deferred.backlog import Backlog, LateGradient, LateGroup
+from bucketline._hook.delivery.deferred import optimizers, placeholder
+from bucketline._hook.delivery.deferred.agreement import COMPILED, Checksums, Vote
+from bucketline._hook.delivery.deferred.aliases import usual_counts
+from bucketline._hook.delivery.deferred.compiled import CompiledParts
 from bucketline._hook.delivery.deferred.first_use import FirstUse
 from bucketline._hook.delivery.deferred.gathering import Gathering
-from bucketline._hook.delivery.deferred.objections import COMPILED, Objections
-from bucketline._hook.delivery.deferred.updates import Updates
-from bucketline._hook.delivery.deferred.waits import Waits
-from bucketline._hook.delivery.optimizer_steps import OptimizerSteps
+from bucketline._hook.delivery.deferred.group import PendingGroup
+from bucketline._hook.delivery.deferred.step import STEPS, PendingStep
 from bucketline._hook.delivery.synchronous import Synchronous
+from bucketline._hook.record.overlap import NO_GAIN
 from bucketline._hook.record.recorder import Recorder
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
 
-_BACKLOGS: weakref.WeakSet[Backlog] = weakref.WeakSet()
+_LOG = logging.getLogger("bucketline")
+_STEPS_UNTIL_TELLING = 6  # without deferring or profiling, which is longer than a plan's trial
 
 
 class Deferred(Synchronous):
@@ -50,76 +49,82 @@ class Deferred(Synchronous):
     ) -> None:
         super().__init__(sender)
         self._module, self._settings, self._recorder = module, settings, recorder
-        tables = guards.Tables(module.ddp.module.modules())
-        self._backlog = backlog = Backlog(tables, Waits(recorder))
-        self._first_use = FirstUse(module, tables, recorder.clock)
-        updates = Updates(backlog, self._first_use, recorder)
-        self._compiler = CompilerWatch(functools.partial(_make_way, backlog, self._first_use))
-        self._hooks: list[Any] = [
-            self._compiler,
-            OptimizerSteps(updates.before_step, updates.after_step),
-        ]
-        self._accumulators: list[Node] = []
-        self._take_off = weakref.finalize(self, _take_off, backlog, self._first_use, self._hooks)
-        self._take_off.atexit = False
-        _BACKLOGS.add(backlog)
-
+        self._context = control.context
+        self._step = step = PendingStep(module.reduced, recorder)
+        self._first_use = FirstUse(recorder.clock)
+        self._gathering = Gathering(control.context, settings, sender, step)
+        self._vote = Vote(control)
+        self._checksums = Checksums(control, module.dense, recorder.clock)
         self._own_buffers: dict[Contents, torch.Tensor] = {}
-        self._gathering = Gathering(control.context, settings, sender, backlog)
-        self._late: list[LateGroup] = []
-        self._objections = Objections(control)
-        self._passes = 0
-        self._is_wrapped = False  # as last seen, since a report may outlive the DDP module
+        self._passes = self._idle_steps = 0
+        self._has_deferred = self._has_told = False
+        # As last seen, since a report may outlive the DDP module.
+        self._is_wrapped = self._is_backward_in_forward = False
+
+        placeholder.introduce_to_torch()
+        optimizers.follow_steps()
+        unlock_all = functools.partial(_unlock_all, step, self._first_use)
+        self._compiled = CompiledParts(module.ddp, unlock_all)
+        # Autograd adds to `.grad`, and DDP writes to its buckets, without asking any lock.
+        self._accumulators = [get_gradient_edge(each).node for each in module.reduced]
+        hooks = [each.register_prehook(step.release) for each in self._accumulators]
+        self._remove_hooks = weakref.finalize(self, _remove, [self._compiled, *hooks])
 
     @property
     def may_defer(self) -> bool:
         module = self._module
         has_final_buckets = self._passes > module.first_step_with_final_buckets
         self._is_wrapped = module.wraps_our_hook
-        return has_final_buckets and self._objections.agreed is None and not self._is_wrapped
+        return has_final_buckets and self._vote.reason_to_stop is None and not self._is_wrapped
 
     @property
     def objection(self) -> str | None:
-        if self._compiler.has_interfered:
+        if self._compiled.need_all_at_once:
             return COMPILED
         if self._is_wrapped:
             return "a hook around comm_hook may read the gradients"
         if not isinstance(plan := self._settings.plan, str) and not plan.plan.defers:
             return "the saved plan defers nothing; save one from a run with overlap_forward=True"
-        return self._first_use.objection_to_all or self._objections.agreed
+        if self._is_backward_in_forward:
+            return "no forward pass ends before its backward pass"
+        if self._first_use.are_all_aliased:
+            return "every parameter has an alias, as from a state_dict() that is kept"
+        return self._vote.reason_to_stop
 
     @property
     def has_raised(self) -> bool:
-        return self._backlog.has_failed
+        return self._step.has_failed
 
     def begin_forward(self, *, is_profiling: bool) -> None:
-        self._backlog.waits.is_in_forward = True
-        self._first_use.cancel()
-        self._compiler.renew()
+        self._step.is_in_forward = True
+        self._first_use.end()
         is_due = is_profiling and self._recorder.deferral.first_forward is None
-        is_due |= not self._first_use.has_watched
-        is_free = not self._backlog.groups and not self._compiler.has_interfered
+        is_free = not self._step.groups and not self._compiled.need_all_at_once
         if is_due and is_free and torch.is_grad_enabled():
-            self._first_use.begin()
+            self._compiled.before_locking()
+            self._first_use.begin(self._module.dense, usual_counts(self._module.ddp).parameter)
 
     def end_forward(self, output: object) -> None:
-        self._backlog.update_all(None)
-        self._backlog.waits.is_in_forward = False
-        if watched := self._first_use.end(output):
+        for group in self._step.groups:
+            group.settle(None)
+        self._step.is_in_forward = False
+        if watched := self._first_use.end():
             self._recorder.deferral.first_forward = watched
 
     def begin_step(self, *, is_profiling: bool) -> None:
-        self._first_use.cancel()
-        self._backlog.release_all()
+        self._is_backward_in_forward = self._step.is_in_forward
+        self._first_use.end()
+        self._step.release()
         if is_profiling:
-            self._objections.forget()
+            self._vote.forget()
+            self._idle_steps = 0
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """The same memory through a storage of its own, so that our views are not the user's."""
         buffer, contents = backward.buffers[-1], backward.layout[-1]
         if not backward.defers:
             return buffer
-        self._objections.ask(backward.step, is_compiled=self._compiler.has_interfered)
+        self._vote.cast(backward.step, is_compiled=self._compiled.need_all_at_once)
         if not backward.is_active:
             return buffer
         own = self._own_buffers.get(contents)
@@ -131,122 +136,70 @@ class Deferred(Synchronous):
         self._own_buffers.clear()
 
     def deliver(self, backward: Backward) -> None:
-        self._objections.hear()
-        self._late = self._gathering.start(backward)
-        if not self._late or not self._can_wait(backward):
+        self._vote.count()
+        self._has_deferred |= bool(backward.halved)
+        if self._has_deferred:
+            self._checksums.count_step(is_active=backward.is_active)
+        groups = self._gathering.start(backward)
+        if not groups or not self._can_wait(backward):
             super().deliver(backward)
             return
         factor = 1 / backward.active_share()
-        self._guard(backward, self._late, factor)
+        self._defer(groups, factor)
         backward.complete(backward.buffers.__getitem__, factor, unscaled=backward.halved_buckets)
 
     def end_step(self, backward: Backward) -> None:
         self._passes += 1
+        self._idle_steps = 0 if backward.defers else self._idle_steps + 1
+        if self._idle_steps == _STEPS_UNTIL_TELLING and not self._has_told:
+            self._has_told = True
+            if self._context.rank == 0:
+                reason = self.objection or NO_GAIN
+                _LOG.warning("overlap_forward gains nothing, because %s; see report()", reason)
 
     def flush(self) -> None:
-        self._backlog.deliver_all("flush()")
+        self._step.finish("flush()")
 
     def salvage(self) -> None:
-        self._backlog.salvage()
+        self._step.salvage()
 
     def close(self) -> None:
-        self._take_off()
+        self._remove_hooks()
+        self._first_use.end()
+        self._step.release()
+        STEPS.discard(self._step)
+        optimizers.follow_steps()
 
     def _can_wait(self, backward: Backward) -> bool:
         """All ranks that have not joined answer alike."""
-        module = self._module
         return (
             backward.is_active
             and backward.follows_layout
-            and self._objections.agreed is None
-            and module.keeps_its_buckets
+            and self._vote.reason_to_stop is None
+            and self._module.keeps_its_buckets
             and not torch.is_grad_enabled()  # as it is under create_graph=True
-            and all(
-                guards.can_guard(each.parameter) for group in self._late for each in group.gradients
-            )
         )
 
-    def _guard(self, backward: Backward, groups: list[LateGroup], factor: float) -> None:
-        backlog, module = self._backlog, self._module
-        gradients = [each for group in groups for each in group.gradients]
-        held = self._held_gradients(backward)
-        backlog.groups = groups
-        backlog.by_parameter = {id(each.parameter): each for each in gradients}
-        backlog.stream = torch.cuda.current_stream(module.device) if module.is_on_gpu else None
-        versions = (
-            [_version(each.parameter.grad) for each in gradients]
-            if module.may_skip_parameters
-            else []
-        )
-        for group in groups:
-            if factor != 1:
-                group.note(functools.partial(_scale, factor), group.gradients)
-                group.squares.mul_(factor**2)
-        for each in gradients:
-            each.is_owed = each.shares_norm = True
-            guards.guard(each.parameter, each, values=False)
-        self._compiler.renew()
-        self._watch_accumulators()
-
-        def after_ddp() -> None:
-            for each, version in zip(gradients, versions, strict=False):
-                each.forget_if_unwritten(version)
-            for parameter in held:
-                backlog.by_parameter[id(parameter)].deliver("a kept reference to a gradient")
-
-        # DDP's own callback is queued already.
-        at_end_of_backward(never_compiled(after_ddp))
-
-    def _held_gradients(self, backward: Backward) -> list[torch.Tensor]:
-        are_views = self._module.ddp.gradient_as_bucket_view
-        held: list[torch.Tensor] = []
-        for index in backward.halved_buckets:
-            parameters = backward.layout[index].parameters
-            if are_views and aliases.is_bucket_viewed(backward.buffers[index], len(parameters)):
-                held += parameters
-            else:
-                held += (
-                    each
-                    for each in parameters
-                    if aliases.is_gradient_held(each, is_bucket_view=are_views)
-                )
-        return held
-
-    def _watch_accumulators(self) -> None:
-        """Autograd adds to `.grad`, and DDP writes to its buckets, without asking any guard."""
-        if not self._accumulators:
-            self._accumulators = [get_gradient_edge(each).node for each in self._module.reduced]
-            release = self._backlog.before_accumulating
-            self._hooks += (each.register_prehook(release) for each in self._accumulators)
+    def _defer(self, groups: list[PendingGroup], factor: float) -> None:
+        module, step = self._module, self._step
+        self._compiled.before_locking()
+        usual = usual_counts(module.ddp)
+        step.begin(groups, self._context, usual, may_be_unused=module.may_skip_parameters)
+        for group in groups if factor != 1 else ():
+            group.change(list(group.members.values()), functools.partial(_scale, factor), factor)
+        at_end_of_backward(step.replace_gradients)  # DDP's own callback is queued already
 
 
-def _version(gradient: torch.Tensor | None) -> int | None:
-    return None if gradient is None else gradient._version
+def _scale(factor: float, gradients: list[torch.Tensor]) -> None:
+    torch._foreach_mul_(gradients, factor)
 
 
-def _scale(factor: float, gradients: list[LateGradient]) -> None:
-    torch._foreach_mul_([each.values for each in gradients], factor)
+def _unlock_all(step: PendingStep, first_use: FirstUse) -> bool:
+    were_locked = first_use.end() is not None or any(each.is_pending for each in step.groups)
+    step.finish(None)
+    return were_locked
 
 
-def _make_way(backlog: Backlog, first_use: FirstUse) -> bool:
-    """For torch.compile. Returns whether the code that it compiles may read our parameters."""
-    is_concerned = backlog.waits.is_in_forward or backlog.is_guarding()
-    first_use.cancel()
-    backlog.deliver_all(None)
-    return is_concerned
-
-
-def _take_off(backlog: Backlog, first_use: FirstUse, hooks: Sequence[Any]) -> None:
+def _remove(hooks: Sequence[Any]) -> None:
     for hook in hooks:
         hook.remove()
-    first_use.cancel()
-    backlog.release_all()
-
-
-def _deliver_before_fork() -> None:
-    """A child could never finish them."""
-    for backlog in list(_BACKLOGS):
-        backlog.deliver_all("starting a process")
-
-
-os.register_at_fork(before=_deliver_before_fork)

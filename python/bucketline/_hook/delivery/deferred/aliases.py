@@ -1,79 +1,96 @@
-"""Tells whether something holds a way to a tensor's memory that no guard would see.
+"""Tells whether a tensor's memory can be reached without its Python object, which a lock guards.
 
-Each check compares a count of references with the number that torch itself holds. If a later torch
-holds more, less is deferred and nothing goes wrong.
+A view holds the storage, and TorchScript or a retained graph holds the C++ tensor. Both show in
+torch's use counts. What those are when nobody else holds on is measured on a tiny DDP module.
 """
 
 import functools
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-# sys.getrefcount counts its own argument, and the variable that is passed.
-_OF_THE_QUESTION = 2
-# The tensor, and the storage's Python object.
-_OF_AN_OWN_STORAGE = 2
+from bucketline._hook.delivery.deferred import worker
 
-
-def is_parameter_aliased(parameter: torch.Tensor, holders: int) -> bool:
-    """As by `p.data`, a kept `state_dict()`, TorchScript or another process."""
-    storage = parameter.untyped_storage()
-    return (
-        _holders(parameter) > holders
-        or torch._C._storage_Use_Count(storage._cdata) > _OF_AN_OWN_STORAGE
-        or (parameter.is_cpu and storage.is_shared())
-    )
-
-
-def is_gradient_held(parameter: torch.Tensor, *, is_bucket_view: bool) -> bool:
-    """The parameter must not be guarded."""
-    gradient = parameter.grad
-    if gradient is None:
-        return False
-    return (
-        sys.getrefcount(gradient) > _OF_THE_QUESTION + _kept_by_torch()
-        or _holders(gradient) > (3 if is_bucket_view else 2)
-        or (not is_bucket_view and _storage_users(gradient) > _OF_AN_OWN_STORAGE)
-    )
-
-
-def is_bucket_viewed(buffer: torch.Tensor, parameters: int) -> bool:
-    """Besides the buffer, DDP keeps two views for each parameter, and the hook one of the whole."""
-    return _storage_users(buffer) > _OF_AN_OWN_STORAGE + 2 * parameters + 1
-
-
-def is_state_held(state: Mapping[Any, dict[str, Any]], parameter: torch.Tensor) -> bool:
-    """Whether the optimizer's state for it is known elsewhere, as through a kept `state_dict()`."""
-    own = state[parameter]
-    if sys.getrefcount(own) > _OF_THE_QUESTION + 1:
-        return True
-    for value in own.values():
-        if isinstance(value, torch.Tensor) and (
-            sys.getrefcount(value) > _OF_THE_QUESTION + 1
-            or _storage_users(value) > _OF_AN_OWN_STORAGE
-        ):
-            return True
-    return False
-
-
-def is_state_table_held(optimizer: torch.optim.Optimizer) -> bool:
-    table = optimizer.state
-    return sys.getrefcount(table) > _OF_THE_QUESTION + 1
-
-
+Counts = tuple[int, int]  # of the tensor, and of its storage
+_STEPS_UNTIL_BUCKETS_ARE_FINAL = 3
 _holders: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_use_count"]
+_ProcessGroup: Any = dist.ProcessGroup
 
 
-def _storage_users(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+class Usual(NamedTuple):
+    tensor: Counts
+    parameter: Counts
+    gradient: Counts  # that is alone in its bucket
+    per_neighbour: int  # what each other gradient in the bucket adds, if they share a storage
+    are_views: bool
+
+    def of_gradient(self, neighbours: int) -> Counts:
+        """The hook keeps one view of each bucket."""
+        holders, views = self.gradient
+        return holders, views + self.per_neighbour * neighbours + self.are_views
+
+
+def is_aliased(tensor: torch.Tensor, storage: torch.UntypedStorage, usual: Counts) -> bool:
+    return (
+        _holders(tensor) > usual[0]
+        or torch._C._storage_Use_Count(storage._cdata) > usual[1]
+        or (storage.is_shared() and tensor.is_cpu)
+    )
+
+
+def usual_counts(ddp: DistributedDataParallel) -> Usual:
+    return _measured(ddp.static_graph, ddp.find_unused_parameters, ddp.gradient_as_bucket_view)
 
 
 @functools.cache
-def _kept_by_torch() -> int:
-    """References to a gradient's Python object while C++ holds the tensor. Versions differ."""
-    parameter = torch.zeros(1, device="cpu")
-    parameter.grad = torch.zeros_like(parameter)
-    gradient = parameter.grad
-    return sys.getrefcount(gradient) - _OF_THE_QUESTION
+def _measured(*mode: bool) -> Usual:
+    return worker.run(lambda: _measure(*mode))
+
+
+def _measure(static_graph: bool, finds_unused: bool, are_views: bool) -> Usual:
+    model = _Probe(has_unused=finds_unused)
+    with torch.enable_grad():
+        ddp = DistributedDataParallel(
+            model,
+            process_group=_Alone(0, 1),
+            init_sync=False,
+            static_graph=static_graph,
+            find_unused_parameters=finds_unused,
+            gradient_as_bucket_view=are_views,
+        )
+        for _ in range(_STEPS_UNTIL_BUCKETS_ARE_FINAL):
+            ddp(None).backward()
+    alone, paired = (_counts(each.grad) for each in model.used[:2])
+    tensor, parameter = _counts(torch.empty(1)), _counts(model.used[0])
+    return Usual(tensor, parameter, alone, paired[1] - alone[1], are_views)
+
+
+def _counts(tensor: torch.Tensor) -> Counts:
+    storage = tensor.untyped_storage()
+    return _holders(tensor), torch._C._storage_Use_Count(storage._cdata)
+
+
+class _Probe(torch.nn.Module):
+    """Its dtypes give it a bucket of one parameter and a bucket of two."""
+
+    def __init__(self, *, has_unused: bool) -> None:
+        super().__init__()
+        dtypes = (torch.float32, torch.float64, torch.float64)
+        self.used = torch.nn.ParameterList(torch.zeros(1, dtype=each) for each in dtypes)
+        if has_unused:  # or DDP would advise the user not to look for any
+            self.unused = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+
+    def forward(self, _: None) -> torch.Tensor:
+        return torch.cat(list(self.used)).sum()
+
+
+class _Alone(_ProcessGroup):  # type: ignore[misc]
+    def allreduce(self, tensors: Any, *_: Any, **__: Any) -> Any:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(tensors)
+        return vars(torch._C._distributed_c10d)["_create_work_from_future"](future)
+
+    broadcast = allreduce

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch._dynamo.utils import counters
 
 from bucketline._hook.ddp.module import DdpModule
-from bucketline._hook.delivery.deferred import guards
-from bucketline._hook.delivery.deferred.updates import SAFE_IN_PIECES
+from bucketline._hook.delivery.deferred.optimizers import SAFE_IN_PIECES
 
 
 def could_defer(module: DdpModule, optimizers: Iterable[type]) -> bool:
     """It cannot foresee reads in the training loop, which the report names once they happen."""
     has_compiled = counters["stats"]["unique_graphs"] > 0
     return (
-        not has_compiled
+        (not has_compiled or module.has_compiled_blocks)
         and all(each in SAFE_IN_PIECES for each in optimizers)
-        and all(map(guards.can_guard, module.dense))
+        and all(type(each) is torch.nn.Parameter for each in module.dense)
     )

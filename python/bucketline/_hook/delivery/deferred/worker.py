@@ -1,0 +1,66 @@
+"""The thread that changes pending tensors, while the thread that asked for it waits.
+
+Python runs signal handlers and raises KeyboardInterrupt in the main thread only, so neither can
+cut an update short. Autocast, inference mode and the tracers belong to the caller's thread too.
+"""
+
+import atexit
+import functools
+import gc
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+_Jobs = queue.SimpleQueue[Callable[[], None]]
+_SECONDS_AT_EXIT = 5.0
+
+
+def run(job: Callable[[], _Result], timeout: float = -1) -> _Result:
+    """If the caller is interrupted, the job still ends, and before any later one begins."""
+    thread, jobs = _started(os.getpid())
+    outcome: dict[str, Any] = {}
+    has_ended = threading.Lock()
+    has_ended.acquire()
+
+    def run_whole() -> None:
+        # A finalizer could otherwise read a tensor in the middle of its update.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+                outcome["result"] = job()
+        except BaseException as error:
+            outcome["error"] = error
+        finally:
+            if collects:
+                gc.enable()
+            has_ended.release()
+
+    if threading.get_ident() == thread.ident or sys.is_finalizing():
+        run_whole()
+    else:
+        jobs.put(run_whole)
+    has_ended.acquire(timeout=timeout)
+    if "error" in outcome:
+        raise outcome.pop("error")
+    return outcome.get("result")  # type: ignore[return-value]
+
+
+@functools.cache
+def _started(process: int) -> tuple[threading.Thread, _Jobs]:
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    jobs = _Jobs()
+    thread = threading.Thread(target=serve, name="bucketline-update", daemon=True)
+    thread.start()
+    # Python must not shut down under an update that Ctrl-C left running.
+    atexit.register(run, lambda: None, _SECONDS_AT_EXIT)
+    return thread, jobs

@@ -1,0 +1,126 @@
+"""What the locks and the use counts rely on in torch. These fail on a torch that changes it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.dlpack import to_dlpack
+
+from bucketline._hook.delivery.deferred import aliases
+from bucketline._hook.delivery.deferred.locks import METADATA, Locks
+
+SCRIPT = torch._C.CompilationUnit("""
+def first(weights: List[Tensor]):
+    return weights[0] * 1
+""")
+
+
+class _Counting(Locks):
+    uses = 0
+
+    def before_use(self, locked):
+        self.uses += 1
+        self.unlock(locked)
+
+
+def _locked(value):
+    (owner := _Counting()).lock(value)
+    return owner
+
+
+class _Blind(torch.autograd.Function):
+    @staticmethod
+    def forward(context, weight):
+        return torch.ones(())
+
+
+CROSSINGS = [
+    *(torch.as_tensor, torch.sum, to_dlpack, _Blind.apply),
+    *(copy.copy, copy.deepcopy, pickle.dumps, repr, len, list, torch.Tensor.data_ptr),
+    lambda p: torch.as_tensor(p, dtype=torch.float64),
+    lambda p: torch.cat([torch.ones(3), p]),
+    lambda p: torch.ops.aten.mul.Tensor(p, torch.ones(3)),
+    lambda p: torch.zeros(3).__setitem__(slice(None), p),
+    lambda p: setattr(torch.zeros(3), "data", p),
+    lambda p: SCRIPT.first([p]),
+    lambda p: nn.functional.softmax(p, 0),
+    lambda p: torch.add(torch.ones(3), other=p),
+    lambda p: (2**p, -p, p[0]),
+    lambda p: p.__class__(torch.ones(1)),
+]
+
+
+@pytest.mark.parametrize("crossing", CROSSINGS)
+def test_the_owner_hears_of_each_way_into_a_tensor(crossing):
+    owner = _locked(parameter := nn.Parameter(torch.ones(3)))
+    crossing(parameter)
+    assert (owner.uses, type(parameter)) == (1, nn.Parameter)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_method_of_torchs_passes_a_lock():
+    """Even if it is called through the class, where the object itself is not asked."""
+    passed = set()
+    for name, member in vars(torch._C.TensorBase).items():
+        call = member if callable(member) else getattr(member, "__get__", None)
+        if call is not None and call not in METADATA and not name.startswith("__"):
+            owner = _locked(tensor := torch.ones(3))
+            try:
+                call(tensor)
+            except Exception:
+                continue
+            passed |= set() if owner.uses else {name}
+    reads_no_values = {"_fix_weakref", "_use_count", "_python_dispatch", "set_"}
+    other_names_of_metadata = {"ndimension", "nelement", "_grad_fn", "_has_symbolic_sizes_strides"}
+    assert passed <= reads_no_values | other_names_of_metadata
+
+
+def test_metadata_and_the_gradient_need_no_wait():
+    parameter, gradient = nn.Parameter(torch.ones(2, 3)), torch.zeros(2, 3)
+    table = {parameter: 1}
+    owner = _locked(parameter)
+    parameter.grad = gradient
+    assert (parameter.shape, parameter.numel(), parameter.dtype) == ((2, 3), 6, torch.float32)
+    assert parameter.grad is gradient
+    assert parameter in table
+    assert not hasattr(parameter, "main_grad")
+    assert owner.uses == 0
+
+
+@pytest.mark.parametrize(
+    "use", [lambda each: each.tolist(), lambda each: torch.empty(0).set_(each)]
+)
+def test_a_kept_storage_is_locked_too(use):
+    owner = _locked(storage := torch.ones(3).untyped_storage())
+    use(storage)
+    assert owner.uses == 1
+
+
+def test_what_is_detached_has_the_same_lock_and_then_its_usual_class():
+    owner = _locked(parameter := nn.Parameter(torch.ones(3)))
+    alias, tied = parameter.detach(), nn.Parameter(parameter)
+    assert not isinstance(alias, nn.Parameter)
+    assert (owner.uses, type(alias)) == (1, torch.Tensor)
+    owner.unlock_all()
+    assert (type(tied), tied.requires_grad, vars(tied)) == (nn.Parameter, True, {})
+    assert tied.data_ptr() == parameter.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda tensor: tensor.data,
+        lambda tensor: tensor[1:],
+        lambda tensor: tensor.numpy(),
+        lambda tensor: to_dlpack(tensor),
+        lambda tensor: tensor * torch.ones(3, requires_grad=True),
+        lambda tensor: tensor.share_memory_(),
+    ],
+)
+def test_use_counts_show_each_holder(hold):
+    usual, tensor = aliases._measured(False, False, False).tensor, torch.ones(3)
+    assert not aliases.is_aliased(tensor, tensor.untyped_storage(), usual)
+    holder = hold(tensor)
+    assert aliases.is_aliased(tensor, tensor.untyped_storage(), usual), holder
