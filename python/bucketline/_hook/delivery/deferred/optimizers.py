@@ -90,7 +90,11 @@ def _split_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
 def _why_in_one_piece(optimizer: Optimizer) -> str | None:
     if type(optimizer) not in SAFE_IN_PIECES or optimizer.defaults.get("differentiable"):
         return f"{type(optimizer).__name__}, which is not known to be safe in pieces"
-    if optimizer._optimizer_step_pre_hooks or len(optimizers._global_optimizer_pre_hooks) > 1:
+    shared = optimizers._global_optimizer_pre_hooks.values()
+    are_ours = all(
+        str(getattr(each, "__module__", "")).startswith("bucketline.") for each in shared
+    )
+    if optimizer._optimizer_step_pre_hooks or not are_ours:
         return "a hook before the optimizer's step"
     listed = [id(each) for group in optimizer.param_groups for each in group["params"]]
     if len(set(listed)) < len(listed):
