@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from bench.experiments import advice, backend, collectives, convergence, faults, papers, training
+from bench.experiments.lossless import codec, limits
+from bench.experiments.lossless import training as fine_tuning
 from bench.harness import page
 from bench.harness.cluster import UnavailableError, gain_privileges
 from bench.harness.processes import ROOT
@@ -18,6 +20,10 @@ from examples.train_lm import positive
 Section = Callable[[Run], None]
 
 SECTIONS: dict[str, Section] = {
+    "pretrained": fine_tuning.time_of_a_step,
+    "pretrained-bytes": fine_tuning.bytes_of_a_step,
+    "codec": codec.speed,
+    "codec-limits": limits.at_worst,
     "local-training": training.on_one_host,
     "hook": training.on_a_network,
     "busy-cores": training.with_busy_cores,

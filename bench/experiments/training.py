@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.experiments import plots
 from bench.harness.cluster import Cluster
 from bench.harness.ranks import LocalRanks, on_ranks
 from bench.harness.run import Run, cores
@@ -202,11 +201,6 @@ def overlap(run: Run) -> None:
     run.at_most("Step / forward bound at wire / compute 2, worst case", 1.03, max(at_2))
     _hold_overlap_to_plain_hook(run, results)
     run.at_most("Error of the hook's own prediction, worst case, in %", 5, 100 * max(errors))
-    steps = {
-        scenario.name: [timings[way].step for way in (STOCK, TUNED, _OURS, _OVERLAP)]
-        for scenario, timings in zip(balanced, results, strict=False)
-    }
-    run.plot("step-time", plots.step_time(steps, RANKS))
 
 
 def staleness(run: Run) -> None:
