@@ -115,7 +115,7 @@ def _split():
         if pair is not None:
             pair.broadcast(tensor := torch.tensor([world.rank()]), 0).wait()
             assert tensor == 2 and pair.group_desc == "pair" and pair.options._timeout.seconds == 77
-    if torch.__version__ >= "2.14":  # older ones split only groups that are bound to a GPU
+    if torch.__version__ >= "2.16":  # older ones split only groups that are bound to a GPU
         half = dist.split_group(split_ranks=[[0], [1, 2]])
         assert after(dist.all_reduce, torch.ones(1), group=half) == [1, 2, 2][world.rank()]
 

@@ -95,7 +95,9 @@ def _use_mixed_groups():
         assert group._get_backend(torch.device("cpu")).name() == "bucketline"
         if torch.__version__ >= "2.14":
             assert group._get_backend(cuda).name() == "gloo"
-            assert _sum_of_ones(dist.split_group(group, [[0], [1]])) == 1
+            rank = dist.get_rank()
+            alone = group.split_group([rank], group_name=f"{backend} {rank}")
+            assert _sum_of_ones(alone) == 1
         else:
             with pytest.raises(RuntimeError, match=r"from torch 2.14.*new_group"):
                 group._get_backend(cuda)
