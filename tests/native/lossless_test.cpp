@@ -214,7 +214,7 @@ TEST_CASE("auto packs floats only while the link is slow") {
   PackingPolicy policy(Lossless::kAuto);
   const auto send = [&](size_t messages, std::span<const std::byte> data, double gbit) {
     for (size_t i = 0; i < messages; ++i) {
-      if (policy.count({0, data.data(), data.size(), Packing{4}})) policy.observe(gbit * 1e9 / 8);
+      if (policy.count(data.size())) policy.observe(gbit * 1e9 / 8);
     }
   };
   send(1, dense, 0.3);
@@ -229,8 +229,15 @@ TEST_CASE("auto packs floats only while the link is slow") {
   CHECK(width_for(policy, dense) == 4);
   send(40, dense, 9.4);
   CHECK(width_for(policy, dense) == -1);
-  send(40, message_of(gradients(1 << 16, 16, random)), 9.4);
-  CHECK(width_for(policy, dense) == 4);
+
+  send(40, dense, 1);
+  size_t unpacked = 0;
+  for (size_t message = 0; message < 2000; ++message) {
+    const bool slips_through = policy.packs_floats();
+    unpacked += slips_through ? 0 : 1;
+    send(1, dense, slips_through ? 40 : 1);
+  }
+  CHECK(unpacked < 10);
 
   CHECK(width_for(PackingPolicy(Lossless::kAlways), dense) == 4);
   CHECK(width_for(PackingPolicy(Lossless::kNever), zeros) == -1);

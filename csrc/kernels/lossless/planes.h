@@ -135,7 +135,8 @@ inline const uint8_t* take_exponents(Source& source, size_t count, Plane& room) 
   if (numbers == nullptr) return nullptr;
   for (size_t start = 0; start < count; start += kNeighbours) {
     const Octets mean = Octets{} + *means++;
-    for (size_t at = start; at < smaller(start + kNeighbours, count); at += kVectorBytes) {
+    const size_t end = smaller(start + kNeighbours, count);
+    for (size_t at = start; at < end; at += kVectorBytes) {
       const auto number = load<Octets>(numbers + at);
       const auto half = bits_as<Octets>(bits_as<Quads>(number) >> 1U & ~kTopBits);
       store(room.bytes + at, mean + (half ^ (Octets{} - (number & 1))));

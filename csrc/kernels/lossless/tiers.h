@@ -83,6 +83,15 @@ inline uint8_t* put_whole_bytes(const Plane& plane, size_t count, uint8_t* to) {
   return to + 1 + count;
 }
 
+// `digits` is a bitmap of `stride` bytes for each of their bits.
+inline void mark_largest_digits(const uint8_t* digits, size_t width, size_t stride, Plane& bitmap) {
+  for (size_t at = 0; at < stride; at += kVectorBytes) {
+    auto all = load<Octets>(digits + at);
+    for (size_t bit = 1; bit < width; ++bit) all &= load<Octets>(digits + bit * stride + at);
+    store(bitmap.bytes + at, all);
+  }
+}
+
 // Returns the end of what it wrote, which is at most 1 + `count` bytes.
 inline uint8_t* put_tiers(const Plane& numbers, size_t count, uint8_t* to, int tier = 1) {
   constexpr size_t kFewestNumbers = 8;
@@ -95,22 +104,27 @@ inline uint8_t* put_tiers(const Plane& numbers, size_t count, uint8_t* to, int t
   if (width == kWholeBytes) return put_whole_bytes(numbers, count, to);
 
   const Octets top = Octets{} + largest_digit(width);
-  Plane goes_on;
-  for (size_t at = 0; at < count; at += kVectorBytes) {
-    mark(goes_on.bytes, at, load<Octets>(numbers.bytes + at) >= top);
-  }
+  const size_t stride = bitmap_bytes(count);
   uint8_t* end = to;
   *end++ = width;
+  Plane goes_on;
   if (width == 1) {
-    // These digits are that bitmap, which may be mostly zeros in its turn.
-    goes_on.end_at(bitmap_bytes(count));
-    end = put_tiers(goes_on, bitmap_bytes(count), end, tier + 1);
-  }
-  for (unsigned bit = 0; width > 1 && bit < width; ++bit, end += bitmap_bytes(count)) {
+    // These digits are a bitmap of the numbers that go on, which may be mostly zeros in its turn.
     for (size_t at = 0; at < count; at += kVectorBytes) {
-      const auto each = load<Octets>(numbers.bytes + at);
-      mark(end, at, bits_as<Quads>(each < top ? each : top) << (7 - bit));
+      mark(goes_on.bytes, at, load<Octets>(numbers.bytes + at) != 0);
     }
+    goes_on.end_at(stride);
+    end = put_tiers(goes_on, stride, end, tier + 1);
+  } else {
+    for (size_t bit = 0; bit < width; ++bit) {
+#pragma GCC unroll 2
+      for (size_t at = 0; at < count; at += kVectorBytes) {
+        const auto each = load<Octets>(numbers.bytes + at);
+        mark(end + bit * stride, at, bits_as<Quads>(each < top ? each : top) << (7 - bit));
+      }
+    }
+    mark_largest_digits(end, width, stride, goes_on);
+    end += width * stride;
   }
 
   Plane rest;
@@ -136,15 +150,12 @@ inline const uint8_t* take_tiers(Source& source, size_t count, Plane& room, int 
 
   const size_t stride = bitmap_bytes(count);
   Plane bitmap;
+  bitmap.end_at(0);  // GCC cannot tell that it is always filled
   const uint8_t* digits =
       width == 1 ? take_tiers(source, stride, bitmap, tier + 1) : source.take(width * stride);
   if (digits == nullptr) return nullptr;
   const uint8_t* goes_on = width == 1 ? digits : bitmap.bytes;
-  for (size_t at = 0; width > 1 && at < stride; at += kVectorBytes) {
-    auto all = load<Octets>(digits + at);
-    for (size_t bit = 1; bit < width; ++bit) all &= load<Octets>(digits + bit * stride + at);
-    store(bitmap.bytes + at, all);
-  }
+  if (width > 1) mark_largest_digits(digits, width, stride, bitmap);
 
   Plane room_for_rest;
   const uint8_t* rest = take_tiers(source, count_marks(goes_on, count), room_for_rest, tier + 1);
@@ -157,6 +168,7 @@ inline const uint8_t* take_tiers(Source& source, size_t count, Plane& room, int 
   }
   for (size_t bit = 0; bit < width; ++bit, digits += stride) {
     const Octets weight = Octets{} + static_cast<uint8_t>(1U << bit);
+#pragma GCC unroll 4
     for (size_t at = 0; at < count; at += kVectorBytes) {
       store(room.bytes + at,
             load<Octets>(room.bytes + at) + (spread_bits(digits + at / 8) & weight));

@@ -26,7 +26,7 @@ class PackingPolicy {
   explicit PackingPolicy(Lossless lossless) : lossless_(lossless) {}
 
   // Notes a message that is about to be sent. True if it is time to observe().
-  bool count(const Outgoing& message);
+  bool count(size_t bytes);
   // A rate limiter lets a burst through, so the rate is best observed while waiting for the link.
   bool observes_waits() const {
     return lossless_ == Lossless::kAuto && last_bytes_ >= kSmallestPacked;
@@ -38,14 +38,16 @@ class PackingPolicy {
   std::optional<Packing> choose(const Outgoing& message) const;
 
  private:
-  // One rate says little, so each is a vote, and the balance is kept within this.
+  // One rate says little, so each is a vote. This many settle the question.
   static constexpr int kMostVotes = 8;
+  static constexpr int kLeastHeadStart = 1;
+  static constexpr int kMostHeadStart = 256;
 
   Lossless lossless_;
   int votes_ = 0;  // for a slow link
+  int head_start_ = kLeastHeadStart;
   size_t last_bytes_ = 0;
-  bool has_short_floats_ = false;  // at the last glance
-  size_t bytes_since_glance_ = 0;
+  size_t bytes_since_asking_ = 0;
 };
 
 }  // namespace bucketline

@@ -117,7 +117,7 @@ size_t TcpChannel::transmit(std::span<iovec> parts, size_t skip) {
 
 // Empty if the message is to travel as it is.
 std::span<const std::byte> TcpChannel::pack(Outgoing& message) {
-  if (policy_.count(message)) policy_.observe(TcpProgress::of(socket_.get()).rate);
+  if (policy_.count(message.bytes)) policy_.observe(TcpProgress::of(socket_.get()).rate);
   const std::optional<Packing> packing = policy_.choose(message);
   if (!packing) return {};
   if (!message.packed.empty()) return message.packed;
