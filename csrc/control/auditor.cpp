@@ -66,8 +66,8 @@ bool Auditor::is_settled() const {
     for (int peer = 0; peer < std::ssize(has_left_); ++peer) {
       if (owes(log, peer, log.due_from_all)) return false;
     }
-    const auto can_be_read = [&](const auto& each) {
-      return each.second.count <= log.recent.back().count;
+    const auto can_be_read = [&recent = log.recent](const auto& each) {
+      return each.second.count <= recent.back().count;
     };
     if (std::ranges::any_of(log.unread, can_be_read)) return false;
   }
