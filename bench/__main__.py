@@ -7,7 +7,16 @@ import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from bench.experiments import advice, backend, collectives, convergence, faults, papers, training
+from bench.experiments import (
+    advice,
+    backend,
+    collectives,
+    convergence,
+    faults,
+    overlap,
+    papers,
+    training,
+)
 from bench.experiments.lossless import codec, limits
 from bench.experiments.lossless import training as fine_tuning
 from bench.harness import page
@@ -28,6 +37,7 @@ SECTIONS: dict[str, Section] = {
     "hook": training.on_a_network,
     "busy-cores": training.with_busy_cores,
     "overlap": training.overlap,
+    "overlap-loops": overlap.in_real_loops,
     "staleness": training.staleness,
     "race": convergence.race,
     "learning": convergence.learning,

@@ -1,8 +1,6 @@
-"""What `overlap_forward` gains in real loops and with a real model."""
+"""What `overlap_forward` gains in real loops."""
 
 import statistics
-import time
-from typing import Any
 
 from torch import nn
 
@@ -11,12 +9,9 @@ from bench.harness.cluster import Cluster, wire_seconds
 from bench.harness.ranks import on_ranks
 from bench.harness.run import Run
 from bench.harness.tables import Row
-from bench.harness.training_job import TUNED, Job, measure, ours
 from bench.workloads import loops
-from bench.workloads.pretrained import Pretrained
 
 _HOSTS = 2
-_RESNET = Pretrained("microsoft/resnet-50", batch=12, takes_images=True)
 _PLANNING_STEPS, _TIMED_STEPS = 13, 7
 
 
@@ -35,28 +30,6 @@ def _steps_in_ms() -> dict[str, list[float]]:
         return statistics.median(times[_PLANNING_STEPS:]) * 1e3
 
     return {loop: [step(loop, False), step(loop, True)] for loop in loops.LOOPS}
-
-
-def _compute_and_bytes(make: Any) -> tuple[float, int]:
-    model, times = make(0), []
-    for _ in range(3):
-        start = time.perf_counter()
-        model().backward()
-        times.append(time.perf_counter() - start)
-    return min(times), sum(each.nbytes for each in model.parameters())
-
-
-def with_a_pretrained_model(run: Run) -> None:
-    make, way = _RESNET.fetched(), "With `overlap_forward`"
-    with Cluster(_HOSTS) as cluster:
-        compute, nbytes = max(on_ranks(cluster, _compute_and_bytes, make))
-        gbit = wire_seconds(nbytes, 1, _HOSTS) / compute
-        ways = {way: ours(overlap_forward=True, lossless=False)}
-        (timings,) = measure(cluster, [Job(make, ways, run.slow_rounds, gbit)])
-    row: Row = {"Model": _RESNET.name, "Gbit/s": gbit, "Compute": compute * 1e3}
-    row |= {name: timing.step for name, timing in timings.items()}
-    run.table(f"Fine-tuning on {_HOSTS} hosts at wire / compute 1, in ms", [row])
-    run.at_least("Tuned DDP / `overlap_forward`", 1.2, timings[TUNED].step / timings[way].step)
 
 
 def in_real_loops(run: Run) -> None:

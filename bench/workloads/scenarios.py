@@ -67,7 +67,7 @@ def scaled(path: Path, gbit: float, nbytes: float, max_compute: float, **cluster
     time_scale, byte_scale = min(1.0, max_compute / whole.compute), nbytes / whole.bytes
     layers = [
         Layer(name, forward * time_scale, backward * time_scale, 4 * round(size * byte_scale / 4))
-        for name, forward, backward, size, _ in whole.layers
+        for name, forward, backward, size, *_ in whole.layers
     ]
     return Scenario(path.stem, layers, gbit, **cluster)
 
