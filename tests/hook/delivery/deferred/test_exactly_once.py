@@ -48,6 +48,8 @@ def _signal_once(number):
 
 
 def _interrupted(ddp):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
     def after_step(step, _):
         if step != 5:
             return None
