@@ -148,7 +148,8 @@ def _all():
     _each_read(READS)
     like_stock(_clipping_in_torchscript, Mlp, shares=(1,), deferred_steps=1)
     like_stock(usual_loop, _FromAList, shares=(1,))
-    like_stock(_with_a_traced_twin, Mlp, shares=(1,), deferred_steps=STEPS // 2)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 lacks it
+        like_stock(_with_a_traced_twin, Mlp, shares=(1,), deferred_steps=STEPS // 2)
     like_stock(_reading_in_a_late_callback, Mlp, shares=(1,), deferred_steps=0)
 
 

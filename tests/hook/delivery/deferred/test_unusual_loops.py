@@ -67,7 +67,8 @@ def _whole_steps():
 class _Scripted(Mlp):
     def __init__(self):
         super().__init__()
-        self.middle = torch.jit.script(self.middle)
+        if hasattr(torch.jit, "script"):  # torch 2.16 lacks it
+            self.middle = torch.jit.script(self.middle)
 
 
 class _Product(torch.autograd.Function):
