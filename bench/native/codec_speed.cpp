@@ -3,8 +3,7 @@
 //   codec_speed FILE BYTES_OF_A_FLOAT
 //
 // A line gives a build's name, how many times smaller the data gets, and then the GB/s of packing,
-// of unpacking and of merely reading it. As in a channel, the data lies in memory and a packed
-// block in a slot that was just written.
+// of unpacking and of merely reading it. The data comes from memory, in the blocks of a channel.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -21,29 +20,18 @@ namespace bucketline {
 namespace {
 
 constexpr size_t kBlock = size_t{256} * 1024;
-constexpr int kRounds = 5;
-
-// Only `visit` is timed.
-template <typename Prepare, typename Visit>
-double gigabytes_a_second(size_t bytes, Prepare prepare, Visit visit) {
-  std::vector<double> rates;
-  for (int round = 0; round < kRounds; ++round) {
-    double seconds = 0;
-    for (size_t at = 0; at < bytes; at += kBlock) {
-      prepare(at);
-      const double start = now();
-      visit(at);
-      seconds += now() - start;
-    }
-    rates.push_back(static_cast<double>(bytes) / seconds / 1e9);
-  }
-  std::ranges::sort(rates);
-  return rates[kRounds / 2];
-}
+constexpr int kRounds = 7;
 
 template <typename Visit>
 double gigabytes_a_second(size_t bytes, Visit visit) {
-  return gigabytes_a_second(bytes, [](size_t) {}, visit);
+  std::vector<double> rates;
+  for (int round = 0; round < kRounds; ++round) {
+    const double start = now();
+    for (size_t at = 0; at < bytes; at += kBlock) visit(at);
+    rates.push_back(static_cast<double>(bytes) / (now() - start) / 1e9);
+  }
+  std::ranges::sort(rates);
+  return rates[kRounds / 2];
 }
 
 // False if the data did not come back.
@@ -60,13 +48,12 @@ bool time_build(const Kernels& build, Packing packing, const std::vector<std::by
       data.size(), [&](size_t at) { build.pack(packing, &data[at], kBlock, slot.data()); });
 
   std::vector<std::byte> copy(data.size());
-  const auto receive = [&](size_t at) { std::ranges::copy(packed[at / kBlock], slot.begin()); };
-  const double unpacks = gigabytes_a_second(data.size(), receive, [&](size_t at) {
+  const double unpacks = gigabytes_a_second(data.size(), [&](size_t at) {
     const std::vector<std::byte>& block = packed[at / kBlock];
     if (block.empty()) {
       std::memcpy(&copy[at], &data[at], kBlock);
     } else {
-      build.unpack(slot.data(), block.size(), &copy[at], kBlock);
+      build.unpack(block.data(), block.size(), &copy[at], kBlock);
     }
   });
 
