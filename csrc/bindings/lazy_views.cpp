@@ -28,7 +28,7 @@ py::handle LazyViews::resolve(py::handle view, bool is_written) {
   const py::object copy = alias.attr("clone")();
   copies_.append(copy);
   if (is_written) written_.emplace_back(alias, copy);
-  return copy;
+  return copy.ptr();
 }
 
 void LazyViews::write_back() {
