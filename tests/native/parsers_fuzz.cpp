@@ -185,7 +185,9 @@ void as_frames(std::span<const char> bytes) {
   }
   for (size_t i = 1; i < operations.size(); ++i) {
     if (std::ranges::count(ended, &operations[i]) == 0) continue;
-    require(!std::ranges::search(bytes, memories[i]).empty());
+    // Clang 14 cannot compile std::ranges::search with libstdc++.
+    const std::string_view received(memories[i].data(), memories[i].size());
+    require(std::string_view(bytes.data(), bytes.size()).find(received) != std::string_view::npos);
   }
   transfers.abandon(ended);
   require(ended.size() == operations.size() && std::ranges::equal(memories[0], pristine));
