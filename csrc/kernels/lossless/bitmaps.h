@@ -141,8 +141,10 @@ template <size_t kArrays>
   // Copies, which the compiler can keep in registers across the stores.
   const uint8_t* sources[kArrays];
   uint8_t* targets[kArrays];
-  __builtin_memcpy(sources, from, sizeof sources);
-  __builtin_memcpy(targets, to, sizeof targets);
+  for (size_t each = 0; each < kArrays; ++each) {
+    sources[each] = from[each];
+    targets[each] = to[each];
+  }
   const size_t bytes = bitmap_bytes(count);
   size_t kept = 0;
 #pragma GCC unroll 4
@@ -162,8 +164,10 @@ template <size_t kArrays>
                                       size_t count, uint8_t* const* to) {
   const uint8_t* sources[kArrays];
   uint8_t* targets[kArrays];
-  __builtin_memcpy(sources, from, sizeof sources);
-  __builtin_memcpy(targets, to, sizeof targets);
+  for (size_t each = 0; each < kArrays; ++each) {
+    sources[each] = from[each];
+    targets[each] = to[each];
+  }
   const size_t bytes = bitmap_bytes(count);
   size_t taken = 0;
 #pragma GCC unroll 4

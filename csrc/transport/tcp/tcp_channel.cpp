@@ -128,7 +128,7 @@ std::span<const std::byte> TcpChannel::pack(Outgoing& message) {
       kernels().pack(*packing, message.data, message.bytes, is_taken ? spare_ : place);
   if (bytes != 0 && is_taken) std::swap(place, spare_);
   // A slower link's channel may want more than the zeros left out.
-  if (packing->float_bytes == message.packing->float_bytes) {
+  if (message.packing && packing->float_bytes == message.packing->float_bytes) {
     message.packed = {place, bytes};
     if (bytes == 0) message.packing.reset();
   }
