@@ -167,7 +167,8 @@ inline const uint8_t* take_tiers(Source& source, size_t count, Plane& room, int 
     restore_marked<1>(&rest, goes_on, count, &numbers);
   }
   for (size_t bit = 0; bit < width; ++bit, digits += stride) {
-    const Octets weight = Octets{} + static_cast<uint8_t>(1U << bit);
+    const auto value = static_cast<uint8_t>(1U << bit);
+    const Octets weight = Octets{} + value;
 #pragma GCC unroll 4
     for (size_t at = 0; at < count; at += kVectorBytes) {
       store(room.bytes + at,
