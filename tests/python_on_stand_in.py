@@ -20,7 +20,6 @@ import torch.distributed as dist
 import bucketline
 import stand_in_streams
 from bucketline import _streams
-from bucketline._hook.ddp.module import DdpModule
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
@@ -52,7 +51,6 @@ def load_stand_in():
     torch.cuda.nvtx.range_push = NVTX_RANGES.append
     torch.cuda.nvtx.range_pop = lambda: None
     _streams.cuda, _streams._GPU = stand_in_streams, "cpu"
-    DdpModule.is_on_gpu = True
 
 
 def keep_stream_order():

@@ -94,8 +94,7 @@ void Auditor::compare(uint32_t lane, Log& log) {
   });
 }
 
-void Auditor::continue_search(double time, Ruling& ruling) {
-  Search& search = *search_;
+void Auditor::continue_search(Search& search, double time, Ruling& ruling) {
   const uint64_t low = std::max(search.equal_until, logs_[search.lane].matched[search.peer]);
   const uint64_t high = search.differing.count;
   const bool is_found = low + 1 >= high || has_left_[search.peer];
@@ -104,7 +103,7 @@ void Auditor::continue_search(double time, Ruling& ruling) {
   if (is_new) search.asked_at = time;
   const bool have_all_answered = is_found && search.calls.size() + 1 == has_left_.size();
   if (have_all_answered || time - search.asked_at > kAnswerWithin) {
-    ruling.failure = conclude_search();
+    ruling.failure = conclude_search(search);
     return;
   }
   if (!is_new && time < next_round_at_) return;
@@ -117,8 +116,7 @@ void Auditor::continue_search(double time, Ruling& ruling) {
   }
 }
 
-Failure Auditor::conclude_search() const {
-  const Search& search = *search_;
+Failure Auditor::conclude_search(const Search& search) const {
   const uint64_t count = search.differing.count;
   const Log& log = logs_.at(search.lane);
   const Digest& own = log.nearest(count);
@@ -140,7 +138,7 @@ Auditor::Ruling Auditor::rule(double time) {
   Ruling ruling;
   for (auto& [lane, log] : logs_) compare(lane, log);
   if (search_) {
-    continue_search(time, ruling);
+    continue_search(*search_, time, ruling);
     return ruling;
   }
   const bool is_routine_due = time >= next_routine_at_;

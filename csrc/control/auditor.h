@@ -66,8 +66,8 @@ class Auditor {
 
   bool owes(const Log& log, int peer, uint64_t count) const;
   void compare(uint32_t lane, Log& log);
-  void continue_search(double time, Ruling& ruling);
-  Failure conclude_search() const;
+  void continue_search(Search& search, double time, Ruling& ruling);
+  Failure conclude_search(const Search& search) const;
 
   int rank_;
   Labels labels_;

@@ -63,7 +63,8 @@ def _timed(function):
 
 def _train(comm, shrunk):
     if comm.rank == 0:
-        wrapping.comm_hook = state.comm_hook = _timed(state.comm_hook)
+        wrapping.comm_hook = _timed(state.comm_hook)
+        wrapping.comm_hook._itself = wrapping.comm_hook
         for name in ("begin_forward", "end_forward", "_finish_or_abort"):
             setattr(Hook, name, _timed(getattr(Hook, name)))
     keep_stream_order()

@@ -21,7 +21,7 @@ from bucketline._comm.launch_order import bind_launch_order
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.ddp.arrival import Arrival, KnownArrivals, is_autograd_running
 from bucketline._hook.ddp.compiler import never_compiled
-from bucketline._hook.ddp.discovery import find_ddp, registered_hook
+from bucketline._hook.ddp.discovery import find_ddp
 from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
 from bucketline._hook.observers import watch_forward
@@ -226,8 +226,9 @@ class HookState:
         # Not a buffer that DDP is about to replace, or that it has made for this call alone.
         is_lasting = is_autograd_running() and not arrival.buffer.is_sparse
         if self._hook and module and module.keeps_its_buckets and is_lasting:
-            is_wrapped = registered_hook(module.ddp) is not comm_hook
-            is_in_place = not (settings.staleness or settings.overlap_forward or is_wrapped)
+            is_in_place = not (
+                settings.staleness or settings.overlap_forward or module.wraps_our_hook
+            )
             self._known.add(arrival, module.ddp, is_in_place=is_in_place)
         return arrival
 
@@ -270,3 +271,5 @@ def comm_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torc
 
 
 comm_hook.__module__ = "bucketline"
+# functools.wraps gives a hook around ours the same names, but cannot make it this object.
+vars(comm_hook)["_itself"] = comm_hook

@@ -131,10 +131,9 @@ def test_the_hierarchy_is_timed_only_where_there_are_levels():
     assert network.hosts == 2 and "hierarchical" in network.curves
 
 
-def test_a_gpu_times_the_hierarchy_beside_nccl():
-    assert probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels=False) == ["nccl"]
-    with_levels = probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels=True)
-    assert with_levels == ["nccl", "hierarchical"]
+def test_over_nccl_only_its_own_all_reduce_is_timed():
+    for has_levels in (False, True):
+        assert probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels) == ["nccl"]
 
 
 @pytest.mark.parametrize("nccl_serves", [True, False])

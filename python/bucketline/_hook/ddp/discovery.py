@@ -16,10 +16,6 @@ def registered_states(ddp: DistributedDataParallel) -> list[object]:
     return [state for _, state in getattr(ddp, "_comm_hooks", ())]
 
 
-def registered_hook(ddp: DistributedDataParallel) -> object:
-    return ddp._comm_hooks[-1][0]
-
-
 def calls_a_hook(ddp: DistributedDataParallel) -> bool:
     """False for a copy, which lists its original's hooks but calls none. Not for use in a hook."""
     return hasattr(ddp, "reducer") and bool(ddp._get_ddp_logging_data().get("comm_hook"))

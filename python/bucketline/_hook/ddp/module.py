@@ -92,7 +92,8 @@ class DdpModule:
 
     @property
     def wraps_our_hook(self) -> bool:
-        return getattr(self.ddp._comm_hooks[-1][0], "__module__", None) != "bucketline"
+        hook = self.ddp._comm_hooks[-1][0]
+        return getattr(hook, "_itself", None) is not hook
 
     @property
     def keeps_its_buckets(self) -> bool:

@@ -8,8 +8,8 @@ from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import Bucket, Workload
 
-# About what deferring takes from the training thread of an AMD EPYC, with clipping and SGD.
-TENSOR_COST = 20e-6
+# About what deferring takes from the training thread of a server's core, with clipping and SGD.
+TENSOR_COST = 70e-6
 GROUP_COST = 500e-6  # between two layers, when the caches hold none of it
 
 
