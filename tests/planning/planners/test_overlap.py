@@ -63,7 +63,7 @@ def test_the_papers_plans_keep_their_groups(name):
 
 def test_deferring_gains_or_is_left_alone_and_follows_the_order_of_need():
     deferred = 0
-    for seed in range(24):
+    for seed in range(32):
         draw = random.Random(seed)
         kinds = ("float32", "bfloat16")[: 1 + seed % 2]
         model, network = random_case(seed, 14, dtypes=kinds, takes_from_compute=seed % 3 == 0)
