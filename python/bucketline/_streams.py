@@ -25,10 +25,6 @@ def current(device: torch.device) -> Stream:
     return cuda.current_stream(device)
 
 
-def new(device: torch.device) -> Stream:
-    return cuda.Stream(device)
-
-
 def using(stream: Stream) -> contextlib.AbstractContextManager[None]:
     return cuda.stream(stream)
 
@@ -38,12 +34,6 @@ def mark(device: torch.device) -> Event:
     event = cuda.Event(enable_timing=True)
     event.record(current(device))
     return event
-
-
-def keep_for(tensor: torch.Tensor, stream: Stream) -> None:
-    """Once the tensor is freed, its memory is not reused until the stream is done with it."""
-    if tensor.is_cuda:
-        tensor.record_stream(stream)
 
 
 def devices_of_future(device: torch.device) -> list[int | str | torch.device] | None:
