@@ -45,8 +45,9 @@ def test_links_are_no_faster_than_their_rate():
 @needs_namespaces
 @needs(shutil.which("wirefilter"), "vde-wirefilter")
 def test_delay_is_added_each_way():
-    with Cluster(2, delay_ms=3) as cluster:
-        assert probe(cluster)["round_trip"] > 2 * 0.003
+    # wirefilter counts whole milliseconds, so it can release a packet almost one early.
+    with Cluster(2, delay_ms=20) as cluster:
+        assert probe(cluster)["round_trip"] > 2 * 0.019
 
 
 @needs_namespaces

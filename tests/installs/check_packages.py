@@ -18,6 +18,7 @@ import zipfile
 from pathlib import Path
 
 from scikit_build_core.build import build_sdist
+from uv import find_uv_bin
 
 ROOT = Path(__file__).resolve().parents[2]
 # Beside torch. The package is installed without its dependencies.
@@ -46,7 +47,8 @@ class Environment:
         subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
         if borrowed is not None:
             self._borrow(importlib.metadata.distribution(borrowed))
-        self.run("pip", "install", "--quiet", *requirements)
+        # uv links a cached torch into place in seconds, where pip unpacks gigabytes each time.
+        self.run(find_uv_bin(), "pip", "install", "--quiet", "--python=venv", *requirements)
 
     def _borrow(self, package):
         """Links to this interpreter's copy, which pip then takes for installed."""
