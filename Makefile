@@ -21,7 +21,7 @@ NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
 FUZZ_SECONDS ?= 60
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1 newest
 
-.PHONY: build configure catalogue demo test sanitized lint format bench fuzz clean
+.PHONY: build configure demo test sanitized lint format bench fuzz clean
 .PHONY: check-packages check-torch-versions check-lowest-versions check-arm
 
 # The extension modules go beside the Python source, which .venv imports in place.
@@ -50,11 +50,6 @@ $(DOCTEST):
 
 configure: $(SET_UP)
 	$(CONFIGURE) -B $(BUILD_DIR) $(WITH_PYTHON)
-
-# The table from which Python knows the algorithms and codecs.
-catalogue: configure
-	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target print_catalogue
-	$(BUILD_DIR)/csrc/print_catalogue > python/bucketline/_catalogue.json
 
 # It builds the GPU path only where there is a GPU, and only for that one.
 demo: GPU = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo AUTO || echo OFF)

@@ -17,11 +17,6 @@ bucketline_layer(transport bucketline_kernels)
 bucketline_layer(control bucketline_call bucketline_transport)
 bucketline_layer(host bucketline_schedule bucketline_kernels bucketline_control)
 
-if(BUCKETLINE_TESTS)
-  add_executable(print_catalogue print_catalogue.cpp)
-  target_link_libraries(print_catalogue PRIVATE bucketline_schedule)
-endif()
-
 # Only these files get wider instructions, and they run only where the processor has them. Their
 # own options also keep them out of the unity build.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -42,7 +37,7 @@ if(BUCKETLINE_PYTHON)
 
   pybind11_add_module(_core NO_EXTRAS bindings/core.cpp bindings/dispatcher.cpp bindings/entry.cpp
                                       bindings/extras.cpp bindings/keeper.cpp bindings/lazy_views.cpp
-                                      bindings/tensors.cpp bindings/work.cpp)
+                                      bindings/tensors.cpp bindings/work.cpp bindings/catalogue.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
   target_link_libraries(_core PRIVATE bucketline_bindings bucketline_host)
   target_compile_definitions(_core PRIVATE

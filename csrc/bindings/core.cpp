@@ -8,9 +8,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "bindings/catalogue.h"
 #include "bindings/dispatcher.h"
 #include "bindings/entry.h"
 #include "bindings/errors.h"
+#include "bindings/names.h"
 #include "bindings/scopes.h"
 #include "bindings/work.h"
 #include "call/request.h"
@@ -21,13 +23,6 @@ namespace py = pybind11;
 
 namespace bucketline::bindings {
 namespace {
-
-template <typename Enum, size_t kCount>
-Enum named(const std::array<std::string_view, kCount>& names, const std::string& wanted) {
-  const auto found = std::ranges::find(names, wanted);
-  if (found == names.end()) throw ValueError(text("unknown option '", wanted, "'"));
-  return static_cast<Enum>(found - names.begin());
-}
 
 void bind_request(py::module_& module) {
   py::class_<Request>(module, "Request")
@@ -161,6 +156,7 @@ size_t packed_bytes(const py::buffer& buffer, uint32_t float_bytes) {
 PYBIND11_MODULE(_core, module) {
   using namespace bucketline;
   bindings::translate_errors();
+  bindings::bind_catalogue(module);
   bindings::bind_request(module);
   bindings::bind_set_up(module);
   bindings::bind_work(module);

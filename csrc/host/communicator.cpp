@@ -112,8 +112,7 @@ void Communicator::abort(const std::string& reason) {
 }
 
 Algorithm Communicator::choose_all_reduce(size_t bytes) const {
-  return choose(Collective::kAllReduce, Algorithm::kAuto, bytes, Shape::of(topology_), link_)
-      .form->algorithm;
+  return choose(Request{}, bytes, Shape::of(topology_), link_).form->algorithm;
 }
 
 void Communicator::record(int lane, const Signature& call) {

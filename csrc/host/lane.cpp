@@ -6,7 +6,6 @@
 #include "host/packing.h"
 #include "host/tuning.h"
 #include "schedule/halves.h"
-#include "schedule/personalized.h"
 
 namespace bucketline {
 
@@ -33,24 +32,14 @@ bool Lane::swaps_vectors() const {
   return channels_.size() == 2 && channels_[1 - topology_.rank]->packs_floats();
 }
 
-Choice Lane::choose_for(const Request& request, size_t bytes) const {
-  const auto only = [this](const Form& form) { return Choice{&form, link_.largest_block}; };
-  if (is_personalized(request.collective)) return only(personalized_form());
-  if (request.half != Half::kBoth) return only(halving_form(request, shape_));
-  if (request.compression != Compression::kNone) {
-    return only(compressing_form(request.algorithm, shape_));
-  }
-  Link link = link_;
-  if (request.collective == Collective::kAllReduce && swaps_vectors()) link.per_byte_summed = 0;
-  return choose(request.collective, request.algorithm, bytes, shape_, link);
-}
-
 const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decision& last) {
   const bool swaps = swaps_vectors();
   if (last.program != nullptr && last.request == request && last.bytes == bytes &&
       last.swaps == swaps)
     return last;
-  const Choice choice = choose_for(request, bytes);
+  Link link = link_;
+  if (swaps && request.collective == Collective::kAllReduce) link.per_byte_summed = 0;
+  const Choice choice = choose(request, bytes, shape_, link);
   const std::tuple key{choice.form, request.collective, request.root, request.half};
   auto known = programs_.find(key);
   if (known == programs_.end()) {

@@ -46,7 +46,6 @@ class Lane {
   };
 
   bool swaps_vectors() const;
-  Choice choose_for(const Request& request, size_t bytes) const;
   const Decision& decide(const Request& request, size_t bytes, Decision& last);
   void start(const Call& call, Decision& last);
   Progress advance_phases();

@@ -17,6 +17,7 @@ constexpr int kBudgetedRanks = 8;
 // Below this, the messages cost more than the cache saves.
 constexpr size_t kSmallestCachedBlock = 16 * kKiB;
 constexpr size_t kLargestSlot = 256 * kKiB;
+constexpr double kPerTcpMessage = 8e-6;
 
 size_t core_cache(const Topology& topology) {
   return topology.processors.core_cache != 0 ? topology.processors.core_cache : 512 * kKiB;
@@ -51,7 +52,7 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory) {
     const bool several_hosts = topology.most_ranks_on_a_host() < topology.size();
     const double sharing = several_hosts ? topology.most_ranks_on_a_host() : 1;
     Link link{.latency = 20e-6,
-              .per_message = 8e-6,
+              .per_message = kPerTcpMessage,
               .per_byte = several_hosts ? 1e-9 : 0.4e-9,
               .crossing = topology.size() > 2 ? 1.05 * sharing : 1,
               .smallest_block = kSmallestBlock,
@@ -71,6 +72,19 @@ Link host_link(const Topology& topology, int lanes, bool shares_memory) {
           .smallest_block = kSmallestBlock,
           .largest_block = fit_slot(shared_memory_slot(topology), topology, lanes, true),
           .per_byte_summed = 0.2e-9};
+}
+
+Link described_link(const Shape& shape, Wire between_hosts, Wire within_host) {
+  // A wire's latency already includes the time of one message.
+  const auto message = [](Wire wire) { return std::min(wire.latency, kPerTcpMessage); };
+  return {.latency = between_hosts.latency - message(between_hosts),
+          .per_message = message(between_hosts),
+          .per_byte = between_hosts.per_byte,
+          .crossing = static_cast<double>(shape.most),
+          .smallest_block = kSmallestBlock,
+          .largest_block = kSmallestBlock << 28U,
+          .local = {within_host.latency - message(within_host), message(within_host),
+                    within_host.per_byte}};
 }
 
 size_t block_that_stays_cached(const Choice& choice, Collective collective, size_t bytes,

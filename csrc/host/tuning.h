@@ -11,6 +11,15 @@ namespace bucketline {
 // that all lanes' slots and scratch stay within the memory budget.
 Link host_link(const Topology& topology, int lanes, bool shares_memory = true);
 
+struct Wire {
+  double latency = 0;  // one way, software included
+  double per_byte = 0;
+};
+
+// The model's figures for a cluster that is only simulated. Its flows do not collide, its sums cost
+// nothing, and its blocks may have any size.
+Link described_link(const Shape& shape, Wire between_hosts, Wire within_host);
+
 // The choice's block for a vector of `bytes`, or a smaller one if that would leave the caches on
 // its way through shared memory.
 size_t block_that_stays_cached(const Choice& choice, Collective collective, size_t bytes,

@@ -1,4 +1,4 @@
-// Every algorithm that has a schedule. Python reads it from the table that `make catalogue` writes.
+// Every algorithm that has a schedule.
 #pragma once
 
 #include <span>
@@ -36,8 +36,9 @@ struct Form {
   Traffic (*traffic)(Collective, int size) = nullptr;
   // If set, it replaces `traffic` where the shape has levels.
   LevelTraffic (*levels)(Collective, const Shape&) = nullptr;
-  bool compresses = false;  // compressed calls take such a form, and no other
-  bool has_halves = false;  // its all-reduce can be cut in two, as in halves.h
+  bool fixed_order = false;  // its algorithm adds each element in one order, wherever that lies
+  bool compresses = false;   // compressed calls take such a form, and no other
+  bool has_halves = false;   // its all-reduce can be cut in two, as in halves.h
 };
 
 // In the order of preference among those that cost the same.

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
+#include "schedule/halves.h"
+#include "schedule/personalized.h"
 
 namespace bucketline {
 namespace {
@@ -32,10 +33,8 @@ double predict(const LevelTraffic& traffic, double bytes, double block, const Sh
          predict(traffic.between, bytes, block, between);
 }
 
-}  // namespace
-
-Choice choose(Collective collective, Algorithm algorithm, size_t bytes, const Shape& shape,
-              const Link& link) {
+Choice fastest(Collective collective, Algorithm algorithm, size_t bytes, const Shape& shape,
+               const Link& link) {
   Choice best;
   for (const Form& form : forms()) {
     if (algorithm != Algorithm::kAuto && algorithm != form.algorithm) continue;
@@ -57,10 +56,22 @@ Choice choose(Collective collective, Algorithm algorithm, size_t bytes, const Sh
       }
     }
   }
-  if (best.form == nullptr) {
-    throw ValueError(text("algorithm '", name(algorithm), "' needs CUDA tensors"));
-  }
   return best;
+}
+
+}  // namespace
+
+Choice choose(const Request& request, size_t bytes, const Shape& shape, const Link& link) {
+  const auto only = [&](const Form& form) { return Choice{&form, link.largest_block}; };
+  if (is_personalized(request.collective)) return only(personalized_form());
+  if (request.half != Half::kBoth) return only(halving_form(request, shape));
+  if (request.compression != Compression::kNone) {
+    return only(compressing_form(request.algorithm, shape));
+  }
+  // A lone GPU rank has no NCCL to leave the call to.
+  const bool is_free = request.algorithm == Algorithm::kNccl;
+  return fastest(request.collective, is_free ? Algorithm::kAuto : request.algorithm, bytes, shape,
+                 link);
 }
 
 }  // namespace bucketline

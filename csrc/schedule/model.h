@@ -7,8 +7,8 @@
 
 namespace bucketline {
 
-// The latency and bandwidth model, in seconds. Its figures are fixed rather than measured, so that
-// all ranks choose alike, and so that two runs on the same machines add in the same order.
+// The figures of the cost model, in seconds. A job's are fixed rather than measured, so that all
+// ranks choose alike, and so that two runs on the same machines add in the same order.
 struct Link {
   double latency = 0;      // of one hop
   double per_message = 0;  // of the sender's and the receiver's time
@@ -28,11 +28,11 @@ struct Link {
 struct Choice {
   const Form* form = nullptr;
   size_t block_bytes = 0;  // a power of two times the link's smallest block
-  double seconds = 0;
+  double seconds = 0;      // only where there was a choice
 };
 
-// The fastest form of `algorithm`, or of all for `auto`, for a vector of `bytes`.
-Choice choose(Collective collective, Algorithm algorithm, size_t bytes, const Shape& shape,
-              const Link& link);
+// The form on which a call runs, on the CPU or on a GPU, for a vector of `bytes`. Where the request
+// leaves a choice, it is the fastest.
+Choice choose(const Request& request, size_t bytes, const Shape& shape, const Link& link);
 
 }  // namespace bucketline

@@ -10,7 +10,31 @@ from bucketline._errors import Error
 ANY_SOURCE: int
 COMPILER: str
 LONGEST_TICK: float
+COLLECTIVES: tuple[str, ...]
+OPS: tuple[str, ...]
+ALGORITHMS: tuple[str, ...]
+FIXED_ORDER_ALGORITHMS: tuple[str, ...]
+HALVING_ALGORITHMS: tuple[str, ...]
+COMPRESSING_ALGORITHMS: tuple[str, ...]
+CODECS: dict[str, CodecFormat]
+CELL_ELEMENTS: int
 
+@final
+class CodecFormat:
+    element_bytes: int
+    scale_bytes: int  # for each cell
+    rounding: float  # the most that encoding changes a value, over its cell's largest
+
+def compressing_algorithm(requested: str, ranks: int, hosts: int, /) -> str: ...
+def all_reduce_seconds(
+    algorithm: str,
+    nbytes: int,
+    ranks: int,
+    ranks_per_host: int,
+    between_hosts: tuple[float, float],  # the latency, and the time for a byte
+    within_host: tuple[float, float],
+    /,
+) -> float: ...
 def instruction_set() -> str: ...
 def packed_bytes(buffer: object, float_bytes: int, /) -> int: ...
 def can_share_memory() -> bool: ...

@@ -6,25 +6,20 @@ import numbers
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core
 
-OPS = CATALOGUE.ops
+OPS = _core.OPS
 BITWISE_OPS = ("band", "bor", "bxor")
 # Each one's member of torch.distributed.ReduceOp.
 TORCH_OP_NAMES = {op: "PRODUCT" if op == "prod" else op.upper() for op in OPS}
-HOST_ALGORITHMS = tuple(CATALOGUE.algorithms)
-ALGORITHMS = ("auto", *HOST_ALGORITHMS, "nccl")
-FIXED_ORDER_ALGORITHMS = tuple(
-    name for name, algorithm in CATALOGUE.algorithms.items() if algorithm.fixed_order
-)
-HALVING_ALGORITHMS = (
-    *(name for name, each in CATALOGUE.algorithms.items() if any(f.has_halves for f in each.forms)),
-    "nccl",
-)
-COMPRESSING_ALGORITHM = CATALOGUE.compressing_algorithm
-HIERARCHICAL = CATALOGUE.hierarchical_algorithm
+ALGORITHMS = _core.ALGORITHMS
+HOST_ALGORITHMS = tuple(name for name in ALGORITHMS if name not in ("auto", "nccl"))
+HIERARCHICAL = "hierarchical"
 FLAT_ALGORITHMS = tuple(name for name in HOST_ALGORITHMS if name != HIERARCHICAL)
-CODECS = tuple(CATALOGUE.codecs)
+FIXED_ORDER_ALGORITHMS = _core.FIXED_ORDER_ALGORITHMS
+HALVING_ALGORITHMS = (*_core.HALVING_ALGORITHMS, "nccl")
+COMPRESSING_ALGORITHMS = ("auto", *_core.COMPRESSING_ALGORITHMS)
+CODECS = tuple(_core.CODECS)
 COMPRESSIONS = (None, *CODECS)
 TRANSPORTS = ("auto", "shm", "tcp")
 GPU_TRANSPORTS = ("auto", "nccl", "peer")
@@ -87,10 +82,10 @@ def check_timeout(value: object) -> float:
 def check_compression(compression: object, algorithm: str) -> str | None:
     is_spelt_out = isinstance(compression, str) and compression == "none"
     codec = None if is_spelt_out else check_choice("compression", compression, COMPRESSIONS)
-    if codec is not None and algorithm not in ("auto", COMPRESSING_ALGORITHM, HIERARCHICAL):
+    if codec is not None and algorithm not in COMPRESSING_ALGORITHMS:
+        allowed = " or ".join(map(repr, COMPRESSING_ALGORITHMS))
         raise ValueError(
-            f"compression={codec!r} needs algorithm 'auto' or {COMPRESSING_ALGORITHM!r} or "
-            f"{HIERARCHICAL!r}, which round a value at most twice; {algorithm!r} would round it at "
-            "every hop"
+            f"compression={codec!r} needs algorithm {allowed}, which round a value "
+            f"at most twice; {algorithm!r} would round it at every hop"
         )
     return codec

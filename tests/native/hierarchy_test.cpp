@@ -165,7 +165,7 @@ TEST_CASE("auto takes the hierarchy where it spares the link") {
   const auto takes_it = [](const std::vector<int>& hosts, Collective collective, size_t bytes) {
     const Topology topology = cluster(hosts);
     const Link link = host_link(topology, 1);
-    return choose(collective, Algorithm::kAuto, bytes, Shape::of(topology), link).form->algorithm ==
+    return choose({.collective = collective}, bytes, Shape::of(topology), link).form->algorithm ==
            Algorithm::kHierarchical;
   };
   constexpr size_t kLarge = 16U << 20U;

@@ -109,6 +109,21 @@ TEST_CASE("traffic is what the schedules send") {
   }
 }
 
+TEST_CASE("a form says whether its algorithm adds in one order") {
+  for (const Form& form : forms()) {
+    bool fixed = true;
+    for (int size = 2; size <= 16; ++size) {
+      for (const int hosts : {1, 3}) {
+        Topology topology;
+        for (int rank = 0; rank < size; ++rank) topology.hosts.push_back(rank % hosts);
+        fixed &= adds_in_one_order(form.algorithm, topology);
+      }
+    }
+    CHECK_MESSAGE(form.fixed_order == fixed, name(form.algorithm));
+    CHECK_MESSAGE((form.fixed_order || !form.compresses), name(form.algorithm));
+  }
+}
+
 TEST_CASE("compression rounds a value twice") {
   for (int size = 2; size <= 33; ++size) {
     REQUIRE(count_traffic(all_ranks(compressing_form(Algorithm::kAuto, {size}),
@@ -163,9 +178,9 @@ TEST_CASE("broken schedules are rejected") {
 }
 
 TEST_CASE("a ring enters each host once") {
-  const Form& form = *choose(Collective::kAllReduce, Algorithm::kRing, 0, {9},
-                             {.smallest_block = 1, .largest_block = 1})
-                          .form;
+  const Form& form =
+      *choose({.algorithm = Algorithm::kRing}, 0, {9}, {.smallest_block = 1, .largest_block = 1})
+           .form;
   int crossings = 0;
   int rank = 0;
   for (const Schedule& schedule : all_ranks(form, Collective::kAllReduce, 0, 9)) {
@@ -182,7 +197,7 @@ TEST_CASE("the model follows size and link") {
                   .smallest_block = 4096,
                   .largest_block = 1U << 20U};
   const auto choice = [&](Collective collective, size_t bytes) {
-    return choose(collective, Algorithm::kAuto, bytes, {8}, link);
+    return choose({.collective = collective}, bytes, {8}, link);
   };
   REQUIRE((choice(Collective::kAllReduce, 8).form->steps == algorithms::direct_whole));
   REQUIRE((choice(Collective::kAllReduce, 1U << 28U).form->steps == algorithms::ring));
@@ -196,7 +211,8 @@ TEST_CASE("crowded ranks exchange smaller blocks") {
                       Collective collective = Collective::kAllReduce) {
     const Topology topology{.hosts = std::vector<int>(ranks, 0),
                             .processors = {crowded, 512U << 10U, 32U << 20U}};
-    const Choice choice = choose(collective, algorithm, 1U << 28U, {ranks}, host_link(topology, 1));
+    const Choice choice = choose({.collective = collective, .algorithm = algorithm}, 1U << 28U,
+                                 {ranks}, host_link(topology, 1));
     return block_that_stays_cached(choice, collective, 1U << 28U, topology) >> 10U;
   };
   REQUIRE(kib(4, true, Algorithm::kAuto) == 64);
@@ -214,7 +230,7 @@ TEST_CASE("slots and blocks follow the caches") {
                             .processors = {false, core_kib << 10U, shared_mib << 20U}};
     const size_t bytes = vector_mib << 20U;
     const Choice choice =
-        choose(Collective::kAllReduce, Algorithm::kRing, bytes, {2}, host_link(topology, 2));
+        choose({.algorithm = Algorithm::kRing}, bytes, {2}, host_link(topology, 2));
     return block_that_stays_cached(choice, Collective::kAllReduce, bytes, topology) >> 10U;
   };
   REQUIRE(kib(512, 32, 4) == 128);

@@ -22,12 +22,6 @@ def test_native(name):
     _run(PLAIN, name)
 
 
-def test_the_catalogue_is_up_to_date():
-    printed = subprocess.check_output([PLAIN / "csrc" / "print_catalogue"], text=True)
-    table = BUILD.parent / "python" / "bucketline" / "_catalogue.json"
-    assert table.read_text() == printed, f"{table.name} is out of date; run `make catalogue`"
-
-
 @pytest.mark.parametrize(
     ("sanitizer", "name"),
     [("thread", "stress"), ("address", "stress"), ("address", "parsers"), ("address", "lossless")],

@@ -8,7 +8,6 @@
 #include "call/codec_format.h"
 #include "cuda/execution/compressed_payload.h"
 #include "cuda/execution/exact_payload.h"
-#include "schedule/halves.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -63,12 +62,13 @@ void Executor::enqueue(const Call& call, bool in_place, peer::Transport* peers,
   pipeline_.use_peers(peers);
   const bool is_alone = settings_.topology.size() == 1;
   if (call.bytes() == 0 || (is_alone && !is_sharded(call.request.collective))) return;
+  const auto choice = [&] { return choose(call.request, call.bytes(), shape_, settings_.link); };
   if (shrinks(call.request.compression, call.dtype)) {
-    run_compressed(call, check);
+    run_compressed(call, choice(), check);
   } else if (!is_alone && leaves_to_nccl(call)) {
     in_place ? run_in_place(call, check) : run_native(call, check);
   } else {
-    run_exact(call, check);
+    run_exact(call, choice(), check);
   }
 }
 
@@ -130,15 +130,8 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
   }
 }
 
-void Executor::run_exact(const Call& call, const WaitCheck& check) {
-  const Request& request = call.request;
-  const Algorithm algorithm =
-      request.algorithm == Algorithm::kNccl ? Algorithm::kAuto : request.algorithm;
-  const Choice choice =
-      request.half == Half::kBoth
-          ? choose(request.collective, algorithm, call.bytes(), shape_, settings_.link)
-          : Choice{&halving_form(request, shape_), settings_.link.largest_block};
-  const Program& program = program_for(*choice.form, request, false);
+void Executor::run_exact(const Call& call, const Choice& choice, const WaitCheck& check) {
+  const Program& program = program_for(*choice.form, call.request, false);
   const FusionBuffer fusion = fusion_buffer(settings_.scratch_bytes);
   for (const Window& window : FusedCall::windows(call, program.chunks, fusion)) {
     const Slots slots = cut_slots(program, window.width, choice.block_bytes);
@@ -149,14 +142,14 @@ void Executor::run_exact(const Call& call, const WaitCheck& check) {
   }
 }
 
-void Executor::run_compressed(const Call& call, const WaitCheck& check) {
-  const Form& form = compressing_form(call.request.algorithm, shape_);
+void Executor::run_compressed(const Call& call, const Choice& choice, const WaitCheck& check) {
+  const Form& form = *choice.form;
   const Program& program = program_for(form, call.request, true);
   const Averaging averaging = Averaging::of(call.request.op, form, shape_);
   const size_t cell = CompressedPayload::cell_room(call, averaging);
   const FusionBuffer fusion = fusion_buffer(settings_.scratch_bytes);
   for (const Window& window : CompressedPayload::windows(call, program.chunks, fusion)) {
-    const Slots slots = cut_slots(program, window.width * cell, settings_.link.largest_block, cell);
+    const Slots slots = cut_slots(program, window.width * cell, choice.block_bytes, cell);
     CompressedPayload payload(call, window, slots, fusion, averaging);
     pipeline_.run(program, payload, slots, check);
     payload.unpack();

@@ -30,8 +30,8 @@ class Executor {
   bool leaves_to_nccl(const Call& call) const;
   void run_in_place(const Call& call, const WaitCheck& check);
   void run_native(const Call& call, const WaitCheck& check);
-  void run_exact(const Call& call, const WaitCheck& check);
-  void run_compressed(const Call& call, const WaitCheck& check);
+  void run_exact(const Call& call, const Choice& choice, const WaitCheck& check);
+  void run_compressed(const Call& call, const Choice& choice, const WaitCheck& check);
 
   FusionBuffer fusion_buffer(size_t scratch_bytes) const;
   const Program& program_for(const Form& form, const Request& request, bool encoded);

@@ -53,7 +53,10 @@ Traffic chain_traffic(Collective collective, int size) {
 }
 
 std::vector<Form> chain_forms() {
-  return {{.algorithm = Algorithm::kChain, .steps = chain, .traffic = chain_traffic}};
+  return {{.algorithm = Algorithm::kChain,
+           .steps = chain,
+           .traffic = chain_traffic,
+           .fixed_order = true}};
 }
 
 }  // namespace bucketline::algorithms

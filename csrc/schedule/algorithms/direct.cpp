@@ -89,10 +89,14 @@ Schedule direct_whole(const Role& role) {
 
 // In shares, a value is sent twice however many ranks there are, and so is rounded only twice.
 std::vector<Form> direct_forms() {
-  return {{.algorithm = Algorithm::kDirect, .steps = direct_whole, .traffic = direct_whole_traffic},
+  return {{.algorithm = Algorithm::kDirect,
+           .steps = direct_whole,
+           .traffic = direct_whole_traffic,
+           .fixed_order = true},
           {.algorithm = Algorithm::kDirect,
            .steps = direct_shares,
            .traffic = direct_shares_traffic,
+           .fixed_order = true,
            .compresses = true,
            .has_halves = true}};
 }

@@ -136,11 +136,13 @@ std::vector<Form> hierarchical_forms() {
   return {{.algorithm = Algorithm::kHierarchical,
            .steps = whole,
            .traffic = whole_traffic,
-           .levels = whole_levels},
+           .levels = whole_levels,
+           .fixed_order = true},
           {.algorithm = Algorithm::kHierarchical,
            .steps = in_shares,
            .traffic = shares_traffic,
            .levels = shares_levels,
+           .fixed_order = true,
            .compresses = true,
            .has_halves = true}};
 }

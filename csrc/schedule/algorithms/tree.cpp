@@ -72,7 +72,8 @@ Traffic tree_traffic(Collective collective, int size) {
 }  // namespace
 
 std::vector<Form> tree_forms() {
-  return {{.algorithm = Algorithm::kTree, .steps = tree, .traffic = tree_traffic}};
+  return {
+      {.algorithm = Algorithm::kTree, .steps = tree, .traffic = tree_traffic, .fixed_order = true}};
 }
 
 }  // namespace bucketline::algorithms

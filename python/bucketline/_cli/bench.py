@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bucketline import _options, _text
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core, _options, _text
 from bucketline._cli import progress, values
 from bucketline._cli.bench_setup import (
     DTYPES,
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
     from bucketline._microbenchmark.sweep import Sweep
 
 # As in nccl-tests, "sendrecv" has each rank send to the next and receive from the one before.
-_CALLS = (*(name for name in CATALOGUE.collectives if name not in ("send", "recv")), "sendrecv")
+_CALLS = (*(name for name in _core.COLLECTIVES if name not in ("send", "recv")), "sendrecv")
 # The flags of nccl-tests that can have one value only.
 _FIXED = {
     ("-m", "--agg_iters"): ("1", "calls are not aggregated"),

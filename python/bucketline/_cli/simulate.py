@@ -14,12 +14,11 @@ bucketline.record_trace(model, step, path) records one.
 import argparse
 import json
 
-from bucketline._catalogue import CATALOGUE
 from bucketline._cli import progress, values
 from bucketline._options import CODECS, MAX_LANES
 
 _NETWORKS = "1GbE, 10GbE, 25GbE, 100GbE, InfiniBand, PCIe or NVLink"
-_MAX_RANKS = CATALOGUE.rank_counts[-1]
+_MAX_RANKS = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

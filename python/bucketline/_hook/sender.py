@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from bucketline import _text
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core, _text
 from bucketline._comm.context import Context, Work, succeeds_by
 from bucketline._hook.backward import Backward, Halved
 from bucketline._hook.buffers import Residuals
@@ -201,7 +200,7 @@ def _cut(tensors: list[torch.Tensor], at: int) -> tuple[list[torch.Tensor], list
     """Cuts flat tensors in two near element `at`, and not inside a cell of compression."""
     for index, tensor in enumerate(tensors):
         if at < len(tensor):
-            at -= at % CATALOGUE.cell_elements
+            at -= at % _core.CELL_ELEMENTS
             head = [tensor[:at]] if at else []
             return [*tensors[:index], *head], [tensor[at:], *tensors[index + 1 :]]
         at -= len(tensor)

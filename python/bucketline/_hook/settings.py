@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from bucketline import _options, _planning
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core, _options, _planning
 
 _USUAL_LANES = 2
 
@@ -114,11 +113,10 @@ class Settings:
         """The algorithm that every group has to use, if the planner has no choice."""
         if self.algorithm != "auto":
             return self.algorithm
-        # Their order of summation is fixed too.
-        is_bound = self.is_deterministic or self.compression
-        if is_bound and _options.has_levels(len(hosts), len(set(hosts))):
-            return _options.HIERARCHICAL
-        return _options.COMPRESSING_ALGORITHM if is_bound else None
+        # The algorithms that compress also add in a fixed order.
+        if self.is_deterministic or self.compression:
+            return _core.compressing_algorithm("auto", len(hosts), len(set(hosts)))
+        return None
 
     @property
     def forgoes_other_algorithms(self) -> bool:
@@ -133,7 +131,7 @@ class Settings:
         """
         if self.compression is None:
             return False
-        has_scales = CATALOGUE.codecs[self.compression].scale_bytes > 0
+        has_scales = _core.CODECS[self.compression].scale_bytes > 0
         return has_scales or self.is_deterministic or self.error_feedback
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core
 
 # Their vector has a share for each rank.
 SHARDED = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
@@ -96,7 +96,7 @@ class Buffers:
             return int((result != wanted).sum())
         error = 2 * torch.finfo(case.dtype).eps
         if case.compression is not None:
-            error += _ROUNDINGS * CATALOGUE.codecs[case.compression].rounding
+            error += _ROUNDINGS * _core.CODECS[case.compression].rounding
         return len(result) - int(((result - wanted).abs() <= error * float(pattern.max())).sum())
 
 

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from bucketline import _options, _streams
+from bucketline import _core, _options, _streams
 from bucketline._comm.context import Context
 from bucketline._hook.control import Control
 from bucketline._hook.settings import Settings
@@ -118,7 +118,7 @@ def probe(
         curves[name] = stopwatch.curve(name, None, until, [*curves.values()], gradient_bytes)
     codec_curves = {compression: first} if compression else {}
     is_cost_open = gradient_bytes > _FEW_BYTES and first.per_byte < _SLOW_PER_BYTE
-    compressing = _options.HIERARCHICAL if has_levels else _options.COMPRESSING_ALGORITHM
+    compressing = _core.compressing_algorithm("auto", context.world_size, hosts)
     if is_on_host and is_cost_open and sending >= codecs_from and compressing in algorithms:
         for codec in [each for each in _SUGGESTED if each != compression]:
             stopwatch.has_error_feedback = _SUGGESTED[codec]

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bucketline._catalogue import CATALOGUE
-from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
+from bucketline import _core
 from bucketline._planning.model.encoding import shrinkage, with_encoding
 from bucketline._planning.model.network import Curve, Network, sustained_per_byte
 from bucketline._planning.model.packing import Packing
@@ -28,7 +27,7 @@ def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
     if compression is None:
         return size
     numbers = -(-size // NUMBER_BYTES[dtype])
-    codec, cells = CATALOGUE.codecs[compression], -(-numbers // CATALOGUE.cell_elements)
+    codec, cells = _core.CODECS[compression], -(-numbers // _core.CELL_ELEMENTS)
     return numbers * codec.element_bytes + cells * codec.scale_bytes
 
 
@@ -119,8 +118,8 @@ class Costs:
                 own = sum(self.weight(bucket, name) for bucket in buckets)
                 self._curves[name] = curve.with_dearer_bytes(max(1.0, own / least))
                 # The probe follows only its favourite to the end, and knows nothing of packing.
-                if own > _WORTH_EXTENDING * least and COMPRESSING_ALGORITHM in self._curves:
-                    self._trusted_up_to[COMPRESSING_ALGORITHM] = np.inf
+                if own > _WORTH_EXTENDING * least and "direct" in self._curves:
+                    self._trusted_up_to["direct"] = np.inf
         self._known: dict[tuple[int, str, str], Cost] = {}
         # Small sizes measure well because the probe's data stays in the caches. Between turns of
         # compute a step's gradients do not, so no group is cheaper by the byte than all together.
@@ -199,9 +198,8 @@ def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
 
 
 def _compressing(network: Network, algorithms: Sequence[str] | None) -> str:
-    usual = COMPRESSING_ALGORITHM if network.hosts is None else HIERARCHICAL
-    named = [name for name in algorithms or () if name in (COMPRESSING_ALGORITHM, HIERARCHICAL)]
-    return named[0] if len(named) == 1 else usual
+    requested = algorithms[0] if algorithms and len(algorithms) == 1 else "auto"
+    return _core.compressing_algorithm(requested, network.ranks, network.hosts or 1)
 
 
 def _estimated(network: Network, exact: Curve, codec: str) -> Curve:

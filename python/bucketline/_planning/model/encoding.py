@@ -1,6 +1,6 @@
 """What a compressed all-reduce costs where none was measured."""
 
-from bucketline._catalogue import CATALOGUE
+from bucketline import _core
 from bucketline._planning.model.network import Curve, Network
 
 # Seconds of encoding and decoding for a byte of float32, with the hook's default error feedback.
@@ -14,7 +14,7 @@ _MOST_SENDING_PER_BYTE = 1e-9
 
 def shrinkage(codec: str) -> float:
     """How many bytes of float32 one encoded byte stands for."""
-    cell, sizes = CATALOGUE.cell_elements, CATALOGUE.codecs[codec]
+    cell, sizes = _core.CELL_ELEMENTS, _core.CODECS[codec]
     return 4 * cell / (sizes.element_bytes * cell + sizes.scale_bytes)
 
 

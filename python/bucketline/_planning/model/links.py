@@ -1,25 +1,19 @@
 """Networks worked out from a link's rate and latency, where none was measured."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
-from bucketline._catalogue import CATALOGUE, Form
-from bucketline._options import FLAT_ALGORITHMS, HIERARCHICAL, check_at_least
-from bucketline._planning.model import encoding
+from bucketline import _core
+from bucketline._options import CODECS, FLAT_ALGORITHMS, HIERARCHICAL, check_at_least
+from bucketline._planning.model.encoding import shrinkage, with_encoding
 from bucketline._planning.model.network import Curve, Network
 
 # A factor of two apart, from 64 bytes to 64 GiB.
 _SIZES = (0, *(1 << power for power in range(6, 37)))
 # On the wire a frame of 1514 bytes also has a preamble, a checksum and a gap.
 _TCP_PAYLOAD = 1448 / 1538
-# The sender's time for each message. It is what stops `direct` from scaling to many ranks.
-_MESSAGE_COST = 5e-6
-# About one tile. For so many bytes the hierarchy's stages take turns, and beyond that they overlap.
-_TILE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -55,127 +49,47 @@ def linear_network(ranks: int, startup: float, per_byte: float, device: str = "c
     """The papers' model: any all-reduce takes `startup` and then `per_byte` for each byte."""
     if ranks == 1:
         return Network(1)
-    return Network(ranks, {"auto": _curve(lambda size: startup + per_byte * size)}, device=device)
+    curve = Curve(_SIZES, tuple(startup + per_byte * size for size in _SIZES))
+    return Network(ranks, {"auto": curve}, device=device)
 
 
 def link_network(
-    ranks: int,
-    link: Link,
-    ranks_per_host: int = 1,
-    local: Link = LINKS["PCIe"],
-    device: str = "cpu",
+    ranks: int, link: Link, per_host: int = 1, local: Link = LINKS["PCIe"], device: str = "cpu"
 ) -> Network:
-    """Each host has one `link`, and its own ranks reach each other over `local`."""
+    """By the core's cost model. A host has one `link`, and joins its own ranks by `local`."""
     if ranks == 1:
         return Network(1)
-    packs = ranks > ranks_per_host
-    if not packs:
-        link, ranks_per_host = local, 1
-    fabric = _Fabric(ranks, link, ranks_per_host, local if ranks_per_host > 1 else link)
-    curves = {name: fabric.curve(CATALOGUE.algorithms[name].forms) for name in FLAT_ALGORITHMS}
-    if ranks_per_host == 1:
-        return Network(ranks, curves, device=device, packs=packs)
-    curves[HIERARCHICAL] = fabric.hierarchical_curve()
+    spans_hosts = ranks > per_host
+    if not spans_hosts:
+        link, per_host = local, 1
+
+    def curve(algorithm: str, local_bytes: float = 1.0) -> Curve:
+        wires = (link.latency, 1 / link.rate), (local.latency, local_bytes / local.rate)
+        seconds = (_core.all_reduce_seconds(algorithm, n, ranks, per_host, *wires) for n in _SIZES)
+        return Curve(_SIZES, tuple(seconds))
+
+    curves = {name: curve(name) for name in FLAT_ALGORITHMS}
+    if per_host == 1:
+        return Network(ranks, curves, device=device, packs=spans_hosts)
+    curves[HIERARCHICAL] = curve(HIERARCHICAL)
     # Within a host, gradients travel as they are. They are taken to be float32.
+    encoder = Network(ranks, device=device)
     codec_curves = {
-        name: encoding.with_encoding(
-            fabric.hierarchical_curve(encoding.shrinkage(name)),
-            name,
-            Network(ranks, device=device),
-            1 / ranks_per_host,
-        )
-        for name in CATALOGUE.codecs
+        codec: with_encoding(curve(HIERARCHICAL, shrinkage(codec)), codec, encoder, 1 / per_host)
+        for codec in CODECS
     }
-    return Network(ranks, curves, codec_curves, hosts=fabric.hosts, device=device, packs=True)
+    hosts = math.ceil(ranks / per_host)
+    return Network(ranks, curves, codec_curves, hosts=hosts, device=device, packs=True)
 
 
 def link_behind(network: Network) -> Link:
     """The link that explains the fastest of the measured curves, for small and for large sizes."""
     furthest = max(curve.sizes[-1] for curve in network.curves.values())
     per_byte = min(each.per_byte for each in network.curves.values() if each.sizes[-1] == furthest)
-    # No all-reduce makes a link carry less than this for each byte.
     ends = network.hosts if network.hosts and HIERARCHICAL in network.curves else network.ranks
+    # No all-reduce makes a link carry less than this for each byte.
     least_sent = 2 * (ends - 1) / ends
-    rate = least_sent / max(per_byte, 1e-15)
-    fastest = min(curve.seconds[0] for curve in network.curves.values())
-    # The smallest all-reduce is one exchange: a latency, and a message for each further peer.
-    further = ends - 2
-    return Link(rate, max(fastest - further * _MESSAGE_COST, fastest / (further + 1)))
-
-
-def _curve(cost: Callable[[int], float]) -> Curve:
-    return Curve(_SIZES, tuple(map(cost, _SIZES)))
-
-
-@dataclass(frozen=True)
-class _Fabric:
-    """Prices the catalogue's traffic, with neighbouring ranks on one host."""
-
-    ranks: int
-    link: Link
-    per_host: int
-    local: Link
-
-    @property
-    def hosts(self) -> int:
-        return math.ceil(self.ranks / self.per_host)
-
-    def hierarchical_curve(self, shrinkage: float | None = None) -> Curve:
-        """Over the bytes between hosts, of which a codec has left one in `shrinkage`."""
-        forms = CATALOGUE.algorithms[HIERARCHICAL].forms
-        costs = [
-            self._in_levels(form, shrinkage or 1)
-            for form in forms
-            if form.in_shares or shrinkage is None
-        ]
-        return _curve(lambda size: min(cost(size) for cost in costs))
-
-    def _in_levels(self, form: Form, shrinkage: float) -> Callable[[int], float]:
-        between = _Fabric(self.hosts, self.link, 1, self.link)._all_reduce(form)
-        within = _Fabric(self.per_host, self.local, 1, self.local)._all_reduce(form)
-        # A whole vector goes to one rank and comes back, where an all-reduce has one exchange.
-        passes = 1 if form.in_shares else 2
-
-        def stages(size: int) -> tuple[float, float]:
-            return between(size), passes * within(round(size * shrinkage))
-
-        def cost(size: int) -> float:
-            first = stages(min(size, round(_TILE / shrinkage)))
-            rest = (whole - part for whole, part in zip(stages(size), first, strict=True))
-            return sum(first) + max(rest)
-
-        return cost
-
-    def curve(self, forms: Sequence[Form]) -> Curve:
-        costs = [self._all_reduce(form) for form in forms]
-        return _curve(lambda size: min(cost(size) for cost in costs))
-
-    def _all_reduce(self, form: Form) -> Callable[[int], float]:
-        hops, messages, chunks, relays = (
-            float(np.interp(self.ranks, CATALOGUE.rank_counts, figures))
-            for figures in (form.hops, form.messages, form.chunks, form.relays)
-        )
-        latency, per_byte = self._mean_hop(form)
-        waiting = hops * latency + max(0, messages - hops) * min(latency, _MESSAGE_COST)
-        per_byte *= chunks / self.ranks if form.in_shares else chunks
-        # Blocks of the best size make the cost of filling a pipeline a geometric mean.
-        filling = 2 * math.sqrt(waiting * per_byte) if relays else 0
-        return lambda size: waiting + size * per_byte + math.sqrt(size) * filling
-
-    def _mean_hop(self, form: Form) -> tuple[float, float]:
-        """Its latency and its time for a byte, which depend on how many hops leave the host."""
-        ranks, link, per_host, local = self.ranks, self.link, self.per_host, self.local
-        if form.peers == "neighbours":
-            latency = (self.hosts * link.latency + (ranks - self.hosts) * local.latency) / ranks
-            return latency, 1 / min(link.rate, local.rate)
-        if form.peers == "all":
-            to_each = max(per_host * (ranks - per_host) / link.rate, (per_host - 1) / local.rate)
-            return link.latency, to_each / (ranks - 1)
-        gaps = [1 << level for level in range((ranks - 1).bit_length())]
-        if not form.in_shares:
-            path = [link if gap >= per_host else local for gap in gaps]
-            return fmean(each.latency for each in path), fmean(1 / each.rate for each in path)
-        # At a level each rank sends this many shares, and as many ranks of a host send to another.
-        shares = [min(gap, ranks - gap) for gap in gaps]
-        seconds = (sent * max(min(sent, per_host) / link.rate, 1 / local.rate) for sent in shares)
-        return link.latency, sum(seconds) / sum(shares)
+    shortest = min(curve.seconds[0] for curve in network.curves.values())
+    latencies = np.linspace(0, shortest, 200)
+    modelled = [_core.all_reduce_seconds("auto", 0, ends, 1, (at, 0), (0, 0)) for at in latencies]
+    return Link(least_sent / max(per_byte, 1e-15), float(np.interp(shortest, modelled, latencies)))

@@ -2,7 +2,7 @@
 
 import math
 
-from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
+from bucketline._options import COMPRESSING_ALGORITHMS
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.workload import NUMBER_BYTES, Parameter
 
@@ -15,7 +15,7 @@ _FEWEST_BITS = 10.5
 _BITS_ALWAYS_SAVED = 4.7
 _GROWTH = 0.25
 # They send each rank's or host's own values to whoever adds them, and no partial sums.
-_UNMIXED = ("auto", COMPRESSING_ALGORITHM, HIERARCHICAL)
+_UNMIXED = COMPRESSING_ALGORITHMS
 
 
 class Packing:

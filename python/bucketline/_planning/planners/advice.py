@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bucketline._options import COMPRESSING_ALGORITHM, HIERARCHICAL
+from bucketline._options import COMPRESSING_ALGORITHMS
 from bucketline._planning.model.hosts import EQUAL_HOSTS, Hosts
 from bucketline._planning.model.network import Network
 from bucketline._planning.model.plan import Plan
@@ -137,7 +137,7 @@ class Advisor:
 
     def _further(self, now: Options) -> list[Options]:
         codecs: list[str | None] = [now.compression]
-        compressing = {"auto", COMPRESSING_ALGORITHM, HIERARCHICAL}
+        compressing = set(COMPRESSING_ALGORITHMS)
         if self.algorithms is None or compressing.intersection(self.algorithms):
             codecs += {None: ["fp16", "int8"], "int8": []}.get(now.compression, ["int8"])
         timings = [now]
