@@ -8,6 +8,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 RUNNABLE := .venv/runnable
+TESTABLE := .venv/testable
 SET_UP := .venv/set-up
 DOCTEST := build/doctest/fetched
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -18,10 +19,11 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
 	-DBUCKETLINE_TESTS=ON -DBUCKETLINE_STRICT=$(STRICT)
 WITH_PYTHON = -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 NATIVE_ONLY := -DBUCKETLINE_PYTHON=OFF -DBUCKETLINE_CUDA=OFF
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FUZZ_SECONDS ?= 60
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1 newest
 
-.PHONY: build configure demo test sanitized lint format bench fuzz clean
+.PHONY: build configure demo test test-all sanitized lint format bench fuzz clean
 .PHONY: check-packages check-torch-versions check-lowest-versions check-arm
 
 # The extension modules go beside the Python source, which .venv imports in place.
@@ -35,7 +37,11 @@ $(RUNNABLE): requirements.txt constraints.txt pyproject.toml
 	$(INSTALL) --no-build-isolation --no-deps -e . --config-settings=wheel.cmake=false
 	touch $@
 
-$(SET_UP): $(RUNNABLE) requirements-dev.txt
+$(TESTABLE): $(RUNNABLE) requirements-test.txt
+	$(INSTALL) -r requirements-test.txt
+	touch $@
+
+$(SET_UP): $(TESTABLE) requirements-dev.txt
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
@@ -48,7 +54,7 @@ $(DOCTEST):
 		(echo "The tests need doctest; install your system's package of it" >&2; exit 1)
 	touch $@
 
-configure: $(SET_UP)
+configure: $(TESTABLE)
 	$(CONFIGURE) -B $(BUILD_DIR) $(WITH_PYTHON)
 
 # It builds the GPU path only where there is a GPU, and only for that one.
@@ -60,9 +66,14 @@ demo: $(RUNNABLE)
 	$(BIN)/cmake --install build/demo --prefix python
 	$(BIN)/python -m bench.demo
 
-test: $(DOCTEST) build sanitized
+test: $(DOCTEST) configure
+	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target _core native_tests
+	$(BIN)/cmake --install $(BUILD_DIR) --prefix python --component core
+	$(PYTEST) -m "not needs and not slow" --ignore tests/integrations
+
+test-all: test $(SET_UP) build sanitized
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS)
-	$(BIN)/pytest
+	$(PYTEST) -m "needs and not slow"
 
 sanitized: $(SET_UP) $(DOCTEST)
 	$(CONFIGURE) -B build/thread -DBUCKETLINE_SANITIZE=thread $(NATIVE_ONLY)
@@ -83,7 +94,7 @@ format: $(SET_UP)
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
+bench: $(SET_UP) build
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target codec_speed
 	$(BIN)/python -m bench
 

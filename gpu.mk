@@ -24,7 +24,7 @@ gpu-check gpu-rehearse:
 NCCL_VERSION := 2.32.7
 NCCL_INSTALLED := build/nccl/nvidia_nccl_cu12-$(NCCL_VERSION).dist-info
 
-test: nccl
+test-all: nccl
 nccl: configure
 	@if [ -d $(BUILD_DIR)/csrc/cuda ] && [ ! -d $(NCCL_INSTALLED) ]; then \
 		rm -rf build/nccl; \

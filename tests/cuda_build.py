@@ -1,4 +1,4 @@
-"""Where `make test` has built the GPU path, if it found nvcc."""
+"""Where `make test-all` has built the GPU path, if it found nvcc."""
 
 import os
 from pathlib import Path
@@ -14,5 +14,5 @@ needs_nvcc = needs((BUILD / "csrc" / "cuda").is_dir(), "a build with nvcc")
 
 def built(folder, pattern):
     paths = sorted(folder.glob(pattern))
-    assert paths, f"{folder / pattern} is missing; run `make test`"
+    assert paths, f"{folder / pattern} is missing; run `make test-all`"
     return paths[0]

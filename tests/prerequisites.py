@@ -1,11 +1,24 @@
-"""Skips tests for what a machine lacks, except where it is meant to have everything."""
+"""A pytest plugin for tests that need more than the core: nvcc, root or a framework.
 
+`make test` leaves them out. `make test-all` runs them, and skips those that the machine cannot run.
+"""
+
+import importlib.util
 import os
 
 import pytest
 
 
 def needs(is_present, what):
-    if not is_present and os.environ.get("BUCKETLINE_REQUIRE_ALL") == "1":
-        raise RuntimeError(f"BUCKETLINE_REQUIRE_ALL is set, but the tests lack {what}")
-    return pytest.mark.skipif(not is_present, reason=f"needs {what}")
+    return pytest.mark.needs(is_present=bool(is_present), what=what)
+
+
+def needs_packages(*names):
+    return needs(all(map(importlib.util.find_spec, names)), " and ".join(names))
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not mark.kwargs["is_present"]:
+            is_required = os.environ.get("BUCKETLINE_REQUIRE_ALL") == "1"
+            (pytest.fail if is_required else pytest.skip)(f"needs {mark.kwargs['what']}")

@@ -3,6 +3,7 @@
 import datetime
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import subprocess
@@ -11,13 +12,13 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-# A fork server that has already imported torch starts a rank in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+_CONTEXT.set_forkserver_preload(["rank_template"])
 _TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 
 
@@ -36,6 +37,9 @@ def run_ranks(world_size, function, *args, timeout=240, backend="gloo", victims=
     The function must be importable, and finds the default process group ready. Ranks in `victims`
     are expected to die or hang: their result is None, and they are killed at the end.
     """
+    # Before Python 3.12.8, the server does not inherit sys.path.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
         try:

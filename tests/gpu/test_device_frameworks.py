@@ -6,12 +6,12 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from check_needs import lack_of
 from on_device import die_once, each_device_or_stand_in, run_on
 
 import bucketline
 from bucketline import _streams
 from integrations.frameworks import Regression, act_as_if_under_torchrun, examples
+from prerequisites import needs_packages
 
 
 def _on_rank_1_die_in_step(number, device, module, last_saved):
@@ -100,10 +100,11 @@ def _transformers(folder, device):
 
 @each_device_or_stand_in
 @pytest.mark.parametrize(
-    ("packages", "body"),
-    [(["lightning"], _lightning), (["transformers", "accelerate"], _transformers)],
+    "body",
+    [
+        pytest.param(_lightning, marks=needs_packages("lightning")),
+        pytest.param(_transformers, marks=needs_packages("transformers", "accelerate")),
+    ],
 )
-def test_trains_like_ddp_and_saves_no_spoilt_step(kind, packages, body, tmp_path):
-    for lack in filter(None, map(lack_of, packages)):
-        pytest.skip(lack)
+def test_trains_like_ddp_and_saves_no_spoilt_step(kind, body, tmp_path):
     run_on(kind, 2, functools.partial(body, tmp_path), gpu_backend="nccl", victims=[1])

@@ -120,14 +120,15 @@ def check_torch_versions(folder, python, *versions):
     wheel = None
     for version in versions:
         with tempfile.TemporaryDirectory(dir=folder) as own:
-            tools = [*NEEDED, "pytest", "expecttest", "hypothesis", *FRAMEWORKS]
+            tools = [*NEEDED, "pytest", "pytest-xdist", "expecttest", "hypothesis", *FRAMEWORKS]
             torch = "torch" if version == "newest" else f"torch=={version}"
             environment = Environment(Path(own), torch, *tools, python=python)
             wheel = wheel or shutil.copy(environment.wheel_from_sdist(), folder)
             environment.install(wheel)
             tests = [ROOT / "tests" / name for name in USERS_OF_TORCH]
+            options = ["-q", "-p", "no:cacheprovider", "--numprocesses=auto", "--maxprocesses=4"]
             also_slow = ["-m", ""]
-            report = environment.run("pytest", "-q", "-p", "no:cacheprovider", *also_slow, *tests)
+            report = environment.run("pytest", *options, *also_slow, *tests)
             found = environment.run("python", "-c", "import torch; print(torch.__version__)")
             print(f"torch {found.strip()}: {report.splitlines()[-1]}", flush=True)
 

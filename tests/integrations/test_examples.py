@@ -2,10 +2,13 @@
 
 import re
 
-import pytest
+import transformers
 
 from manual import ROOT
+from prerequisites import needs_packages
 from ranks import run_python
+
+pytestmark = needs_packages("lightning", "transformers", "accelerate")
 
 
 def run_example(name, folder, *arguments, under_torchrun=True):
@@ -16,18 +19,15 @@ def run_example(name, folder, *arguments, under_torchrun=True):
 
 
 def test_lightning(tmp_path):
-    pytest.importorskip("lightning")
     run_example("train_lightning.py", tmp_path, under_torchrun=False)
 
 
 def test_accelerate(tmp_path):
-    pytest.importorskip("accelerate")
     run_example("train_accelerate.py", tmp_path)
 
 
 def test_transformers(tmp_path):
     """A tiny GPT-2 stands in for the example's default, so that nothing is downloaded."""
-    transformers = pytest.importorskip("transformers")
     letters = {chr(code): code for code in range(128)}
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path / "tiny")
     sizes = {"vocab_size": 130, "n_embd": 16, "n_layer": 1, "n_head": 2}

@@ -1,28 +1,25 @@
-import importlib.util
 import os
 import warnings
 from unittest import mock
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 from frameworks import STALE_INT8, act_as_if_under_torchrun, examples
-
-import bucketline
-from hook.deferring import counting_deferred_steps, write_plan
-from manual import run_sample
-from ranks import run_ranks
-
-if not importlib.util.find_spec("lightning"):
-    pytest.skip("needs Lightning", allow_module_level=True)
-
-import lightning
 from lightning.pytorch.callbacks import EMAWeightAveraging, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_learners import ByHand, Counting, Failing, Learner
 
+import bucketline
 from bucketline.integrations.lightning import BucketlineStrategy
+from hook.deferring import counting_deferred_steps, write_plan
+from manual import run_sample
+from prerequisites import needs_packages
+from ranks import run_ranks
+
+pytestmark = needs_packages("lightning")
 
 
 def loader():

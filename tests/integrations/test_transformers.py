@@ -1,4 +1,3 @@
-import importlib.util
 import warnings
 
 import pytest
@@ -9,12 +8,10 @@ from frameworks import STALE_INT8, Regression, act_as_if_under_torchrun, example
 import bucketline
 from hook.deferring import counting_deferred_steps, write_plan
 from manual import run_sample
+from prerequisites import needs_packages
 from ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("transformers", "accelerate"))),
-    reason="needs Transformers and Accelerate",
-)
+pytestmark = needs_packages("transformers", "accelerate")
 
 
 def make_trainer(folder, use_cpu=True, **model):

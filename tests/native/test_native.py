@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from prerequisites import needs
+
 BUILD = Path(__file__).parents[2] / "build"
 PLAIN = Path(os.environ.get("BUCKETLINE_BUILD_DIR", BUILD / "dev"))
 
@@ -22,6 +24,7 @@ def test_native(name):
     _run(PLAIN, name)
 
 
+@needs((BUILD / "thread").is_dir(), "the builds of `make sanitized`")
 @pytest.mark.parametrize(
     ("sanitizer", "name"),
     [("thread", "stress"), ("address", "stress"), ("address", "parsers"), ("address", "lossless")],

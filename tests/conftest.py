@@ -1,0 +1,1 @@
+from prerequisites import pytest_runtest_setup  # noqa: F401

@@ -1,0 +1,10 @@
+"""What the fork server has loaded, so that a rank starts in milliseconds."""
+
+import gc
+import importlib
+
+for name in ("torch", "torch._dynamo", "torch.testing", "pytest", "bucketline._hook"):
+    importlib.import_module(name)
+
+# Or each rank's first full collection would walk, and so copy, all of the server's objects.
+gc.freeze()
