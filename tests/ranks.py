@@ -26,9 +26,9 @@ def run_python(*arguments, under_torchrun=False, **options):
     """Runs Python to its end as a user would, alone or on 2 ranks, and captures what it prints."""
     launcher = _TORCHRUN.split() if under_torchrun else []
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "timeout": 240, **options}
     command = [sys.executable, *launcher, *arguments]
-    return subprocess.run(command, env=environment, text=True, timeout=240, **options)
+    return subprocess.run(command, env=environment, text=True, **options)
 
 
 def run_ranks(world_size, function, *args, timeout=240, backend="gloo", victims=(), **kwargs):

@@ -6,6 +6,7 @@ The suite picks its tests by the backend's name. It is told "gloo", and then get
 it asks for that. Each test has fresh ranks, forked from this process to save the imports.
 """
 
+import gc
 import inspect
 import json
 import multiprocessing
@@ -112,4 +113,5 @@ if __name__ == "__main__":
     backend, pattern = sys.argv[1:]
     suite = load_suite(backend)
     names = [name for name in dir(suite) if re.fullmatch(f"test_({pattern})", name)]
+    gc.freeze()  # or each rank would copy all of this process's objects
     print(json.dumps({name: run_test(suite, name, backend) for name in names}))

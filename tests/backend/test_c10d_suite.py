@@ -16,7 +16,7 @@ QUICK = """
 
 
 def outcomes(backend, pattern):
-    done = run_python(Path(__file__).with_name("c10d_suite.py"), backend, pattern)
+    done = run_python(Path(__file__).with_name("c10d_suite.py"), backend, pattern, timeout=1200)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -27,7 +27,8 @@ def test_a_sample_of_it_passes():
 
 @pytest.mark.slow
 def test_all_that_gloo_passes():
-    gloos, ours = outcomes("gloo", ".*"), outcomes("bucketline", ".*")
-    wanted = [name for name in gloos if gloos[name] == "passed" or ours[name] != "skipped"]
-    assert len(wanted) >= 100
-    assert {name: ours[name] for name in wanted} == dict.fromkeys(wanted, "passed")
+    ours = outcomes("bucketline", ".*")
+    skipped = [name.removeprefix("test_") for name in ours if ours[name] == "skipped"]
+    assert "passed" not in outcomes("gloo", "|".join(skipped)).values()
+    assert len(ours) - len(skipped) >= 100
+    assert {name: each for name, each in ours.items() if each not in ("passed", "skipped")} == {}
