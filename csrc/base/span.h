@@ -55,7 +55,7 @@ struct Span {
   std::byte* address_of_run(size_t index) const;
 };
 
-// A fused buffer: spans read as one vector, without packing. Empty spans are left out.
+// A fused buffer: spans read as one vector, without a copy. Empty spans are left out.
 class SpanList {
  public:
   struct Position {

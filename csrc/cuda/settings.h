@@ -28,7 +28,7 @@ struct Settings {
   bool orders_launches = false;
   // Both kinds of slot may use this up, and the call that sets the lane up must still end in time.
   double seconds_for_patterns = std::min(10.0, timeout / 4);
-  // For each lane. NCCL's own collectives need no scratch, and pack into both.
+  // For each lane. NCCL's own collectives need no scratch, and use both as their fusion buffer.
   size_t scratch_bytes = size_t{64} << 20U;
   size_t fusion_bytes = size_t{64} << 20U;
   // The peer transport's slots. With its counters they stay within 64 MiB.

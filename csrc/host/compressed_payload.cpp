@@ -11,37 +11,20 @@ void CompressedPayload::start(const Call& call, const Program& program, size_t b
                               Averaging averaging) {
   call_ = &call;
   averaging_ = averaging;
-  runs_.clear();
-  size_t cells = 0;
-  size_t elements = 0;
-  for (const size_t length : cell_runs(call)) {
-    runs_.push_back({cells, elements, length});
-    cells += divide_up(length, kCellElements);
-    elements += length;
-  }
+  cells_ = CellMap(call);
   const size_t wire_bytes = cell_bytes(call.request.compression);
   const size_t exact_bytes = kCellElements * size_of(call.dtype);
-  cut_ = {cut_into_cells(call, program.chunks),
+  cut_ = {cells_.shares(program.chunks),
           block_bytes / (averaging.in_levels ? exact_bytes : wire_bytes), wire_bytes, exact_bytes};
 }
 
 // Calls visit(span, offset in it, index in the batch's values, count) for the batch's elements.
 template <typename Visit>
 void CompressedPayload::for_each_piece(const SpanList& list, Batch batch, Visit visit) const {
-  const size_t element_bytes = size_of(call_->dtype);
-  const size_t begin = batch.first_cell * kCellElements;
-  const size_t end = begin + batch.cells * kCellElements;
-  auto run = std::ranges::upper_bound(runs_, batch.first_cell, {}, &Run::first_cell) - 1;
-  for (; run != runs_.end() && run->first_cell * kCellElements < end; ++run) {
-    const size_t run_begin = run->first_cell * kCellElements;
-    const size_t stop = std::min(end, run_begin + run->elements);
-    for (size_t at = std::max(begin, run_begin); at < stop;) {
-      const auto [span, offset] = list.find((run->first_element + at - run_begin) * element_bytes);
-      const size_t count = std::min(stop - at, (span->bytes - offset) / element_bytes);
-      visit(*span, offset, at - begin, count);
-      at += count;
-    }
-  }
+  cells_.for_each_piece_of_cells(batch.first_cell, batch.cells, [&](const CellMap::Piece& piece) {
+    visit(list.spans()[piece.tensor], piece.offset * size_of(call_->dtype), piece.position,
+          piece.count);
+  });
 }
 
 void CompressedPayload::read(const SpanList& list, Batch batch, Values& values) {

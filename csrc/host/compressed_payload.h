@@ -1,10 +1,9 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "call/call.h"
-#include "call/codec_format.h"
+#include "call/cell_map.h"
 #include "host/payload.h"
 #include "schedule/averaging.h"
 
@@ -29,12 +28,6 @@ class CompressedPayload final : public Payload {
   static constexpr size_t kBatchCells = 8;
   using Values = std::array<float, kBatchCells * kCellElements>;
 
-  // Elements that start a new cell and then fill cell after cell.
-  struct Run {
-    size_t first_cell;
-    size_t first_element;
-    size_t elements;
-  };
   struct Batch {
     size_t first_cell;
     size_t cells;
@@ -54,7 +47,7 @@ class CompressedPayload final : public Payload {
 
   const Call* call_ = nullptr;
   Averaging averaging_;
-  std::vector<Run> runs_;
+  CellMap cells_;
   alignas(64) Values sum_{};
   alignas(64) Values operand_{};
   alignas(64) Values carried_{};  // the batch's residual

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "call/codec_format.h"
+#include "call/cell_map.h"
 #include "call/shares.h"
 
 namespace bucketline {
@@ -12,16 +12,6 @@ namespace {
 bool hands_out(const Step& step) {
   const bool only_receives = step.operands.size() == 1 && !step.operands.front().is_local();
   return step.stage == Stage::kLast || (step.stage == Stage::kBetweenHosts && only_receives);
-}
-
-// How many of the call's elements lie before this cell, or after the last cell all of them.
-size_t elements_before(const Call& call, size_t cell) {
-  size_t passed = 0;
-  for (const size_t elements : cell_runs(call)) {
-    passed += std::min(elements, cell * kCellElements);
-    cell -= std::min(cell, divide_up(elements, kCellElements));
-  }
-  return passed;
 }
 
 }  // namespace
@@ -57,11 +47,12 @@ std::vector<std::pair<size_t, size_t>> own_elements(const Call& call, const Topo
   const Schedule schedule = make_schedule(halving_form(call.request, Shape::of(topology)),
                                           Collective::kAllReduce, 0, topology);
   const bool in_cells = shrinks(call.request.compression, call.dtype);
+  const CellMap cells(call);
   const Shares shares =
-      in_cells ? cut_into_cells(call, schedule.chunks)
+      in_cells ? cells.shares(schedule.chunks)
                : cut_into_shares(Collective::kAllReduce, call.bytes(), schedule.chunks);
   const auto element_at = [&](size_t unit) {
-    return in_cells ? elements_before(call, unit) : unit / element_bytes;
+    return in_cells ? cells.elements_before(unit) : unit / element_bytes;
   };
   std::vector<std::pair<size_t, size_t>> ranges;
   for (const Step& step : schedule.steps) {

@@ -71,7 +71,7 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
   std::vector<int> hosts(job.ranks);
   for (int rank = 0; rank < job.ranks; ++rank) hosts[rank] = rank % job.hosts;
   if (!job.placement.empty()) hosts = job.placement;
-  // Packing them is most of the stand-in's work, and is the same over either transport.
+  // Fusing them is most of the stand-in's work, and is the same over either transport.
   const bool has_strided_tensors = job.transport != cuda::TransportChoice::kPeer || job.ranks == 2;
   Meeting meeting(job.ranks);
   Meeting introductions(job.ranks);

@@ -69,8 +69,8 @@ void fill(std::byte* memory, size_t bytes) {
 }
 
 // Each tensor is `shortfall` bytes short of its place, which skews the ones after it.
-Subject packing(const std::string& name, std::byte* from, std::byte* to, size_t bytes,
-                size_t shortfall, gpu::Scaling scaling) {
+Subject fusing(const std::string& name, std::byte* from, std::byte* to, size_t bytes,
+               size_t shortfall, gpu::Scaling scaling) {
   const size_t each = bytes / kTensors - shortfall;
   std::vector<gpu::Piece> pieces(kTensors);
   for (size_t i = 0; i < kTensors; ++i)
@@ -92,10 +92,10 @@ Subject striding(const std::string& name, gpu::Direction direction, DType dtype,
   const std::array<int64_t, 2> sizes = {count / columns, columns};
   const auto strides =
       is_transposed ? std::array<int64_t, 2>{1, sizes[0]} : std::array<int64_t, 2>{2 * columns, 1};
-  const bool packs = direction == gpu::Direction::kPack;
-  const Span view = Span::strided(packs ? from : to, size_of(dtype), sizes, strides);
+  const bool fuses = direction == gpu::Direction::kFuse;
+  const Span view = Span::strided(fuses ? from : to, size_of(dtype), sizes, strides);
   return {name, 2 * view.bytes,
-          [=] { gpu::copy_strided(direction, view, 0, view.bytes, packs ? to : from, nullptr); }};
+          [=] { gpu::copy_strided(direction, view, 0, view.bytes, fuses ? to : from, nullptr); }};
 }
 
 // The three steps of a compressed all-reduce on 8 ranks. Each tensor begins `skew` bytes late.
@@ -138,14 +138,14 @@ void measure(size_t bytes) {
   using enum gpu::Direction;
   std::vector<Subject> subjects = {
       {"cudaMemcpy", 2 * bytes, [=] { copy_within(to, from, bytes); }},
-      packing("pack", from, to, bytes, 0, {}),
-      packing("pack, unaligned", from, to, bytes, 2, {}),
-      packing("pack and scale, bfloat16", from, to, bytes, 0, {DType::kBFloat16, 0.25, 1}),
-      packing("unpack and divide, bfloat16", from, to, bytes, 0, {DType::kBFloat16, 1, 0.75}),
-      striding("pack rows with gaps", kPack, DType::kFloat32, from, to, bytes, false),
-      striding("pack transposed, float32", kPack, DType::kFloat32, from, to, bytes, true),
-      striding("unpack transposed, float32", kUnpack, DType::kFloat32, from, to, bytes, true),
-      striding("pack transposed, bfloat16", kPack, DType::kBFloat16, from, to, bytes, true),
+      fusing("fuse", from, to, bytes, 0, {}),
+      fusing("fuse, unaligned", from, to, bytes, 2, {}),
+      fusing("fuse and scale, bfloat16", from, to, bytes, 0, {DType::kBFloat16, 0.25, 1}),
+      fusing("unfuse and divide, bfloat16", from, to, bytes, 0, {DType::kBFloat16, 1, 0.75}),
+      striding("fuse rows with gaps", kFuse, DType::kFloat32, from, to, bytes, false),
+      striding("fuse transposed, float32", kFuse, DType::kFloat32, from, to, bytes, true),
+      striding("unfuse transposed, float32", kUnfuse, DType::kFloat32, from, to, bytes, true),
+      striding("fuse transposed, bfloat16", kFuse, DType::kBFloat16, from, to, bytes, true),
       summing(DType::kFloat32, 2, from, to, bytes),
       summing(DType::kBFloat16, 2, from, to, bytes),
       summing(DType::kBFloat16, kOperands, from, to, bytes)};

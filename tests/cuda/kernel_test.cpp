@@ -90,19 +90,19 @@ void copy_strided_once(DType dtype, const Strides& layout, bool is_whole, Random
   const size_t offset = is_whole ? 0 : random() % (view.bytes / unit / 3) * unit;
   const size_t bytes = is_whole ? view.bytes : view.bytes / unit / 2 * unit;
   Twin source(dtype, 0, view.extent(), 0, random);
-  Twin packed(dtype, is_whole ? 0 : unit, bytes, kMargin, random);
+  Twin fused(dtype, is_whole ? 0 : unit, bytes, kMargin, random);
   Twin target(dtype, 0, view.extent(), kMargin, random);
   view.data = source.on_device();
-  gpu::copy_strided(gpu::Direction::kPack, view, offset, bytes, packed.on_device(), nullptr);
+  gpu::copy_strided(gpu::Direction::kFuse, view, offset, bytes, fused.on_device(), nullptr);
   view.data = target.on_device();
-  gpu::copy_strided(gpu::Direction::kUnpack, view, offset, bytes, packed.on_device(), nullptr);
+  gpu::copy_strided(gpu::Direction::kUnfuse, view, offset, bytes, fused.on_device(), nullptr);
 
   view.data = source.on_host();
-  view.gather(offset, bytes, packed.on_host());
+  view.gather(offset, bytes, fused.on_host());
   view.data = target.on_host();
-  view.scatter(offset, bytes, packed.on_host());
-  packed.compare(text("packed ", view.bytes / unit, " ", name(dtype)));
-  target.compare(text("unpacked ", view.bytes / unit, " ", name(dtype)));
+  view.scatter(offset, bytes, fused.on_host());
+  fused.compare(text("fused ", view.bytes / unit, " ", name(dtype)));
+  target.compare(text("unfused ", view.bytes / unit, " ", name(dtype)));
 }
 
 void strided_copies() {

@@ -322,7 +322,7 @@ TEST_CASE("indices beyond 32 bits") {
   gpu::reduce({DType::kUInt8, ReduceOp::kSum, {2, 0, from}, to, to, kBytes, {}}, nullptr);
   REQUIRE_MESSAGE(ends_with(10), "reduce");
   const Span rows{from, kBytes, kBytes / 2, {{2, kBytes / 2}}};
-  gpu::copy_strided(gpu::Direction::kPack, rows, 0, kBytes, to, nullptr);
+  gpu::copy_strided(gpu::Direction::kFuse, rows, 0, kBytes, to, nullptr);
   REQUIRE_MESSAGE(ends_with(5), "strided copy");
   munmap(from, 2 * kBytes);
 }

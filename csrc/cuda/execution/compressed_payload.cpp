@@ -6,24 +6,11 @@
 #include "cuda/execution/exact_payload.h"
 
 namespace bucketline::cuda {
-namespace {
-
-// Where each tensor starts in the padded vector, and then where that ends.
-std::vector<size_t> starts_of(const Call& call) {
-  const size_t multiple = call.request.compression == Compression::kInt8 ? kCellElements : 1;
-  std::vector<size_t> starts = {0};
-  for (const Span& tensor : call.output.spans()) {
-    starts.push_back(starts.back() + round_up(tensor.bytes / size_of(call.dtype), multiple));
-  }
-  return starts;
-}
-
-}  // namespace
 
 std::vector<Window> CompressedPayload::windows(const Call& call, int chunks,
                                                const FusionBuffer& fusion) {
   const size_t widest = fusion.bytes / (chunks * kCellElements * size_of(call.dtype));
-  return cut_into_windows(cut_into_cells(call, chunks), chunks, widest, 1);
+  return cut_into_windows(CellMap(call).shares(chunks), chunks, widest, 1);
 }
 
 size_t CompressedPayload::cell_room(const Call& call, const Averaging& averaging) {
@@ -39,13 +26,13 @@ CompressedPayload::CompressedPayload(const Call& call, const Window& window, con
       slots_(slots),
       cells_per_tile_(slots.bytes_each / cell_room(call, averaging)),
       fusion_(fusion),
-      starts_(starts_of(call)) {
-  move(kernels::Direction::kPack);
+      cell_map_(call) {
+  move(kernels::Direction::kFuse);
   if (averaging_.in_levels) take_up_residuals();
 }
 
-void CompressedPayload::unpack() const {
-  move(kernels::Direction::kUnpack);
+void CompressedPayload::unfuse() const {
+  move(kernels::Direction::kUnfuse);
 }
 
 std::byte* CompressedPayload::room(int chunk, size_t skipped_cells) const {
@@ -57,22 +44,16 @@ std::byte* CompressedPayload::room(int chunk, size_t skipped_cells) const {
 template <typename Visit>
 void CompressedPayload::for_each_part(int chunk, size_t skipped_cells, size_t cells,
                                       Visit visit) const {
-  if (cells == 0) return;
   const size_t unit = size_of(call_.dtype);
-  const size_t first = (window_.start(chunk) + skipped_cells) * kCellElements;
-  const size_t last = first + cells * kCellElements;
-  const std::vector<Span>& tensors = call_.output.spans();
-  size_t index = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1;
-  for (; index < tensors.size() && starts_[index] < last; ++index) {
-    const Span& tensor = tensors[index];
-    const size_t begin = std::max(starts_[index], first);
-    const size_t end = std::min(starts_[index] + tensor.bytes / unit, last);
-    const size_t offset = (begin - starts_[index]) * unit;
-    std::byte* packed = tensor.is_contiguous() && !averaging_.in_levels
-                            ? tensor.data + offset
-                            : room(chunk, skipped_cells) + (begin - first) * unit;
-    visit(Part{&tensor, offset, (end - begin) * unit, packed}, index, begin - first);
-  }
+  const size_t first_cell = window_.start(chunk) + skipped_cells;
+  cell_map_.for_each_piece_of_cells(first_cell, cells, [&](const CellMap::Piece& piece) {
+    const Span& tensor = call_.output.spans()[piece.tensor];
+    const size_t offset = piece.offset * unit;
+    std::byte* fused = tensor.is_contiguous() && !averaging_.in_levels
+                           ? tensor.data + offset
+                           : room(chunk, skipped_cells) + piece.position * unit;
+    visit(Part{&tensor, offset, piece.count * unit, fused}, piece.tensor, piece.position);
+  });
 }
 
 std::vector<kernels::Segment> CompressedPayload::segments(int chunk, size_t skipped_cells,
@@ -81,7 +62,7 @@ std::vector<kernels::Segment> CompressedPayload::segments(int chunk, size_t skip
   std::vector<kernels::Segment> segments;
   for_each_part(chunk, skipped_cells, cells, [&](const Part& part, size_t index, size_t first) {
     segments.push_back(
-        {.tensor = part.packed,
+        {.tensor = part.fused,
          .residual = residuals.empty() ? nullptr : residuals[index].data + part.offset,
          .first = first,
          .count = part.bytes / size_of(call_.dtype)});

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "call/call.h"
+#include "call/cell_map.h"
 #include "cuda/execution/fusion.h"
 #include "cuda/execution/pipeline.h"
 #include "schedule/averaging.h"
@@ -10,8 +10,8 @@
 namespace bucketline::cuda {
 
 // One window of a vector that travels in cells. The codec's kernels read and write the tensors
-// where they lie, so only those that are not contiguous are packed. With stages within a host
-// all are, since those send whole cells as they lie in memory.
+// where they lie, so only those that are not contiguous go through the fusion buffer. With stages
+// within a host all do, since those send whole cells as they lie in memory.
 class CompressedPayload final : public Payload {
  public:
   // They count cells.
@@ -21,7 +21,7 @@ class CompressedPayload final : public Payload {
 
   CompressedPayload(const Call& call, const Window& window, const Slots& slots,
                     const FusionBuffer& fusion, Averaging averaging);
-  void unpack() const;
+  void unfuse() const;
 
   size_t tiles() const override { return divide_up(window_.width, cells_per_tile_); }
   size_t bytes(const Step& step, size_t tile) const override;
@@ -44,7 +44,7 @@ class CompressedPayload final : public Payload {
   Slots slots_;
   size_t cells_per_tile_;
   FusionBuffer fusion_;
-  std::vector<size_t> starts_;  // of the tensors, in elements of the whole padded vector
+  CellMap cell_map_;
 };
 
 }  // namespace bucketline::cuda

@@ -126,7 +126,7 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
                             .op = nccl_op(request.op),
                             .root = request.root};
     connection_.enqueue({&native, 1}, stream_, check);
-    fused.unpack(averages ? ranks * factor : 1);
+    fused.unfuse(averages ? ranks * factor : 1);
   }
 }
 
@@ -138,7 +138,7 @@ void Executor::run_exact(const Call& call, const Choice& choice, const WaitCheck
     const FusedCall fused(call, settings_.topology.rank, window, fusion, {});
     ExactPayload payload(call, fused, window, slots);
     pipeline_.run(program, payload, slots, check);
-    fused.unpack();
+    fused.unfuse();
   }
 }
 
@@ -152,7 +152,7 @@ void Executor::run_compressed(const Call& call, const Choice& choice, const Wait
     const Slots slots = cut_slots(program, window.width * cell, choice.block_bytes, cell);
     CompressedPayload payload(call, window, slots, fusion, averaging);
     pipeline_.run(program, payload, slots, check);
-    payload.unpack();
+    payload.unfuse();
   }
 }
 

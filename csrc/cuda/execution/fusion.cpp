@@ -32,20 +32,20 @@ std::vector<Window> cut_into_windows(const Shares& shares, int chunks, size_t wi
 
 void move_parts(Direction direction, std::span<const Part> parts, const kernels::Scaling& scaling,
                 cudaStream_t stream) {
-  const bool packs = direction == Direction::kPack;
+  const bool fuses = direction == Direction::kFuse;
   std::vector<kernels::Piece> pieces;
-  for (const auto& [tensor, offset, bytes, packed] : parts) {
-    // A strided tensor is scaled where it lies packed.
-    std::byte* own = tensor->is_contiguous() ? tensor->data + offset : packed;
-    if (own == packed && !scaling.changes_values()) continue;
-    pieces.push_back({packs ? own : packed, packs ? packed : own, bytes});
+  for (const auto& [tensor, offset, bytes, fused] : parts) {
+    // A strided tensor is scaled in the fusion buffer.
+    std::byte* own = tensor->is_contiguous() ? tensor->data + offset : fused;
+    if (own == fused && !scaling.changes_values()) continue;
+    pieces.push_back({fuses ? own : fused, fuses ? fused : own, bytes});
   }
-  if (!packs) kernels::copy(pieces, scaling, stream);
-  for (const auto& [tensor, offset, bytes, packed] : parts) {
+  if (!fuses) kernels::copy(pieces, scaling, stream);
+  for (const auto& [tensor, offset, bytes, fused] : parts) {
     if (tensor->is_contiguous()) continue;
-    kernels::copy_strided(direction, *tensor, offset, bytes, packed, stream);
+    kernels::copy_strided(direction, *tensor, offset, bytes, fused, stream);
   }
-  if (packs) kernels::copy(pieces, scaling, stream);
+  if (fuses) kernels::copy(pieces, scaling, stream);
 }
 
 std::vector<Window> FusedCall::windows(const Call& call, int chunks, const FusionBuffer& fusion) {
@@ -70,12 +70,12 @@ FusedCall::FusedCall(const Call& call, int rank, const Window& window, const Fus
     std::byte* behind_input = fusion.memory + round_up(input_.chunks * window.width, kAlignment);
     output_ = place(call.output, true, behind_input);
   }
-  if (gives_input(call.request, rank)) move(Direction::kPack, input_, {call.dtype, options.factor});
+  if (gives_input(call.request, rank)) move(Direction::kFuse, input_, {call.dtype, options.factor});
 }
 
-void FusedCall::unpack(double divisor) const {
+void FusedCall::unfuse(double divisor) const {
   if (!takes_output(call_.request, rank_)) return;
-  move(Direction::kUnpack, output_, {call_.dtype, 1, divisor});
+  move(Direction::kUnfuse, output_, {call_.dtype, 1, divisor});
 }
 
 FusedCall::Side FusedCall::place(const SpanList& tensors, bool may_borrow, std::byte* room) const {
@@ -90,11 +90,11 @@ FusedCall::Side FusedCall::place(const SpanList& tensors, bool may_borrow, std::
 }
 
 void FusedCall::move(Direction direction, const Side& side, const kernels::Scaling& scaling) const {
-  if (!side.is_packed && !scaling.changes_values()) return;
+  if (!side.is_fused && !scaling.changes_values()) return;
   std::vector<Part> parts;
   // Between the halves of an all-reduce only a rank's own share holds anything, which with NCCL's
   // halves is the one of its number.
-  const Half between = direction == Direction::kPack ? Half::kSecond : Half::kFirst;
+  const Half between = direction == Direction::kFuse ? Half::kSecond : Half::kFirst;
   for (int chunk = 0; chunk < side.chunks; ++chunk) {
     if (back_to_back_ && call_.request.half == between && chunk != rank_) continue;
     for (size_t done = 0; done < window_.length(chunk); done += parts.back().bytes) {

@@ -11,7 +11,7 @@
 namespace bucketline::cuda {
 
 // The same stretch of every share. A call that exceeds the fusion buffer runs window by window. All
-// ranks cut it alike, even those whose tensors need no packing.
+// ranks cut it alike, even those whose tensors need no copy.
 struct Window {
   Shares shares;
   int chunks = 1;
@@ -37,12 +37,12 @@ struct FusionBuffer {
   cudaStream_t stream = nullptr;
 };
 
-// Part of a tensor, and where it lies when packed. That may be where it lies anyway.
+// Part of a tensor, and where it lies in the fused vector. That may be where it lies anyway.
 struct Part {
   const Span* tensor;
   size_t offset;
   size_t bytes;
-  std::byte* packed;
+  std::byte* fused;
 };
 
 // One launch takes the parts of contiguous tensors, and one more each of the others.
@@ -61,14 +61,14 @@ class FusedCall {
 
   static std::vector<Window> windows(const Call& call, int chunks, const FusionBuffer& fusion);
 
-  // Packs the input.
+  // Copies the input into the fusion buffer.
   FusedCall(const Call& call, int rank, const Window& window, const FusionBuffer& fusion,
             Options options);
 
   std::byte* input(int chunk = 0) const { return input_.address(chunk); }
   std::byte* output(int chunk = 0) const { return output_.address(chunk); }
 
-  void unpack(double divisor = 1) const;
+  void unfuse(double divisor = 1) const;
 
  private:
   struct Side {
@@ -76,7 +76,7 @@ class FusedCall {
     int chunks = 1;  // 1 on the side that holds a single share
     std::byte* memory = nullptr;
     size_t stride = 0;
-    bool is_packed = false;
+    bool is_fused = false;
 
     std::byte* address(int chunk) const { return memory + (chunks == 1 ? 0 : chunk * stride); }
   };

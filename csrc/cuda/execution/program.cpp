@@ -17,8 +17,8 @@ bool uses_partial(const Step& step) {
 
 class Lowering {
  public:
-  Lowering(const Schedule& schedule, const Topology& topology, Carriage carriage)
-      : topology_(topology), carriage_(carriage) {
+  Lowering(const Schedule& schedule, const Topology& topology, MessageOptions options)
+      : topology_(topology), options_(options) {
     program_.chunks = schedule.chunks;
     reserve_partials(schedule.steps);
     for (const Step& step : schedule.steps) {
@@ -71,12 +71,11 @@ class Lowering {
 
   void lay_out(Action& action) {
     const Step& step = action.step;
-    const bool encoded = carriage_.encoded && step.stage == Stage::kBetweenHosts;
+    const bool encoded = options_.encoded && step.stage == Stage::kBetweenHosts;
     // A kernel wants its operands evenly spaced, so any that come by NCCL land in the arena too.
-    const bool in_arena =
-        carriage_.by_peers && std::ranges::any_of(action.sources, [&](int source) {
-          return topology_.hosts[source] == topology_.hosts[topology_.rank];
-        });
+    const bool in_arena = options_.by_peers && std::ranges::any_of(action.sources, [&](int source) {
+                            return topology_.hosts[source] == topology_.hosts[topology_.rank];
+                          });
     const bool only_moves = step.operands.size() == 1 && !encoded;
     if (only_moves && action.local.is_used()) {
       action.outbox = action.local;
@@ -98,7 +97,7 @@ class Lowering {
   }
 
   const Topology& topology_;
-  Carriage carriage_;
+  MessageOptions options_;
   Program program_;
   std::map<int, Region> partials_;
 };
@@ -119,7 +118,7 @@ std::deque<Region> inboxes_for(int sender, const Program& program) {
 }  // namespace
 
 Program lower(const Form& form, const Request& request, const Topology& topology,
-              Carriage carriage) {
+              MessageOptions options) {
   Program own;
   size_t most_slots = 0;
   size_t most_arena_slots = 0;
@@ -127,7 +126,7 @@ Program lower(const Form& form, const Request& request, const Topology& topology
   for (Topology each{0, topology.hosts}; each.rank < each.size(); ++each.rank) {
     const Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
                                       request.half, each.size());
-    Program program = Lowering(schedule, each, carriage).take();
+    Program program = Lowering(schedule, each, options).take();
     most_slots = std::max(most_slots, program.slots);
     most_arena_slots = std::max(most_arena_slots, program.arena_slots);
     inboxes.push_back(inboxes_for(topology.rank, program));

@@ -49,7 +49,7 @@ struct Program {
 };
 
 // How a program's messages travel.
-struct Carriage {
+struct MessageOptions {
   // In another format than the tensors', so every message passes through a slot and a kernel,
   // except in the stages within a host.
   bool encoded = false;
@@ -58,6 +58,6 @@ struct Carriage {
 };
 
 Program lower(const Form& form, const Request& request, const Topology& topology,
-              Carriage carriage);
+              MessageOptions options);
 
 }  // namespace bucketline::cuda

@@ -1,4 +1,4 @@
-// A step of a compressed all-reduce: unpacking, decoding, summing, encoding and error feedback in
+// A step of a compressed all-reduce: loading, decoding, summing, encoding and error feedback in
 // one pass. A warp takes a few cells of one tensor. The arithmetic is that of the host's codecs.
 #include <algorithm>
 

@@ -33,10 +33,10 @@ struct Piece {
 // As many as fit in a kernel's 4 KiB of arguments, which spares a table in device memory.
 inline constexpr size_t kPiecesPerLaunch = 128;
 
-// Packs or unpacks, or scales a piece in place. No piece may be empty.
+// Copies to or from the fusion buffer, or scales a piece in place. No piece may be empty.
 void copy(std::span<const Piece> pieces, const Scaling& scaling, cudaStream_t stream);
 
-enum class Direction : uint8_t { kPack, kUnpack };
+enum class Direction : uint8_t { kFuse, kUnfuse };
 
 // Moves `bytes` of a tensor, from `offset` in its logical order on, to or from `buffer`.
 void copy_strided(Direction direction, const Span& tensor, size_t offset, size_t bytes,

@@ -1,4 +1,4 @@
-// Packs and unpacks a tensor whose elements do not lie together, in the widest words that its
+// Copies a strided tensor to or from the fusion buffer, in the widest words that its
 // layout allows.
 #include <algorithm>
 
@@ -23,7 +23,7 @@ struct Walk {
   size_t end;
   Dimension dims[kMostDimensions];  // innermost first
   int dim_count;
-  bool packs;
+  bool fuses;
   size_t row;  // if not 0, positions this far apart are neighbours in memory
 
   __device__ size_t offset_of(size_t position) const {
@@ -47,10 +47,10 @@ __global__ void __launch_bounds__(kThreads) walk_words(const __grid_constant__ W
   for (int i = 0; i < kWordsPerThread; ++i) {
     if (!has(i)) continue;
     const size_t index = first + i * kThreads;
-    Word* packed = reinterpret_cast<Word*>(walk.buffer) + index;
+    Word* fused = reinterpret_cast<Word*>(walk.buffer) + index;
     Word* spread = reinterpret_cast<Word*>(walk.tensor) + walk.offset_of(walk.begin + index);
-    words[i] = *(walk.packs ? spread : packed);
-    targets[i] = walk.packs ? packed : spread;
+    words[i] = *(walk.fuses ? spread : fused);
+    targets[i] = walk.fuses ? fused : spread;
   }
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpThreads, 4)
     }
   };
   const auto move = [&](auto has_in_tensor, auto has_in_buffer) {
-    if (walk.packs) return turn(in_tensor, has_in_tensor, in_buffer, has_in_buffer);
+    if (walk.fuses) return turn(in_tensor, has_in_tensor, in_buffer, has_in_buffer);
     turn(in_buffer, has_in_buffer, in_tensor, has_in_tensor);
   };
   if (has(0, 0) && has(kSide - 1, kSide - 1)) {
@@ -135,7 +135,7 @@ void copy_strided(Direction direction, const Span& tensor, size_t offset, size_t
             .end = (offset + bytes) / word,
             .dims = {{tensor.run / word, 1}},
             .dim_count = tensor.run > word ? 1 : 0,
-            .packs = direction == Direction::kPack,
+            .fuses = direction == Direction::kFuse,
             .row = 0};
   size_t inner = tensor.run / word;
   for (const auto& [size, stride] : tensor.dims) {
