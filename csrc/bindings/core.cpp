@@ -2,7 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,11 +11,11 @@
 #include "bindings/dispatcher.h"
 #include "bindings/entry.h"
 #include "bindings/errors.h"
-#include "bindings/names.h"
 #include "bindings/scopes.h"
 #include "bindings/work.h"
 #include "call/request.h"
 #include "kernels/kernels.h"
+#include "transport/setup/liveness.h"
 #include "transport/setup/mesh.h"
 
 namespace py = pybind11;
@@ -24,33 +23,17 @@ namespace py = pybind11;
 namespace bucketline::bindings {
 namespace {
 
-void bind_request(py::module_& module) {
-  py::class_<Request>(module, "Request")
-      .def(py::init([](const std::string& collective, const std::string& op,
-                       const std::string& algorithm, const std::string& compression, int root,
-                       int lane, const std::string& half, bool as_is, bool is_awaited_soon) {
-             return Request{named<Collective>(kCollectiveNames, collective),
-                            named<ReduceOp>(kOpNames, op),
-                            named<Algorithm>(kAlgorithmNames, algorithm),
-                            named<Compression>(kCompressionNames, compression),
-                            root,
-                            lane,
-                            named<Half>(kHalfNames, half),
-                            as_is,
-                            is_awaited_soon};
-           }),
-           py::kw_only(), py::arg("collective"), py::arg("op"), py::arg("algorithm"),
-           py::arg("compression"), py::arg("root"), py::arg("lane"), py::arg("half"),
-           py::arg("as_is") = false, py::arg("is_awaited_soon") = false);
-  module.attr("ANY_SOURCE") = kAnySource;
-}
-
 void bind_set_up(py::module_& module) {
   py::class_<Endpoint>(module, "Endpoint")
       .def(py::init())
       .def("listen_locally", &Endpoint::listen_locally)
       .def("listen_on", &Endpoint::listen_on)
       .def("close", &Endpoint::close);
+  py::class_<LivenessProbe>(module, "LivenessProbe")
+      .def(py::init([](const std::string& name) { return LivenessProbe(Address::local(name)); }))
+      .def(py::init(
+          [](const std::string& ip, int port) { return LivenessProbe(Address::tcp(ip, port)); }))
+      .def("is_dead", &LivenessProbe::is_dead);
   py::class_<Member>(module, "Member")
       .def(py::init<std::string, int, std::string, std::string, int>());
   py::class_<Roster>(module, "Roster")
@@ -86,13 +69,13 @@ void bind_work(py::module_& module) {
   module.def("is_transfer", &Work::is_transfer);
   module.def("watch", &Work::watch);
 
-  py::class_<Endings, std::shared_ptr<Endings>>(module, "Endings")
-      .def("next", &Endings::next, py::call_guard<WithoutGil>());
+  py::class_<CompletionQueue, std::shared_ptr<CompletionQueue>>(module, "CompletionQueue")
+      .def("next", &CompletionQueue::next, py::call_guard<WithoutGil>());
 }
 
 void bind_dispatcher(py::module_& module) {
-  py::class_<Patience>(module, "Patience")
-      .def(py::init<double, double, double>(), py::kw_only(), py::arg("timeout"),
+  py::class_<Timeouts>(module, "Timeouts")
+      .def(py::init<double, double, double>(), py::kw_only(), py::arg("call"),
            py::arg("warn_after"), py::arg("set_up"));
 
   py::class_<Processors>(module, "Processors")
@@ -100,14 +83,13 @@ void bind_dispatcher(py::module_& module) {
            py::arg("core_cache"), py::arg("shared_cache"));
 
   py::class_<Dispatcher>(module, "Dispatcher")
-      .def(py::init<Endpoint&, const Roster&, Processors, Patience, const py::function&>(),
-           py::arg("endpoint"), py::arg("roster"), py::kw_only(), py::arg("processors"),
-           py::arg("patience"), py::arg("during_set_up"))
+      .def(py::init<const Endpoint&, const Roster&, Processors, Timeouts, const py::function&>(),
+           py::arg("endpoint"), py::arg("roster"), py::arg("processors"), py::arg("timeouts"),
+           py::arg("during_set_up"))
       .def("entry",
-           [](const py::object& self, py::function check_options, py::function open_gpu,
-              py::function future_of) {
+           [](const py::object& self, py::function open_gpu, py::function future_of) {
              self.cast<Dispatcher&>().serve_gpus(std::move(open_gpu));
-             return make_entry(self, std::move(check_options), std::move(future_of));
+             return make_entry(self, std::move(future_of));
            })
       .def("own_elements", &Dispatcher::own_elements)
       .def("await_gpu", &Dispatcher::await_gpu)
@@ -118,7 +100,7 @@ void bind_dispatcher(py::module_& module) {
       .def("withdraw",
            [](Dispatcher& self, const py::handle& error) { self.withdraw(failure_of(error)); })
       .def("close", &Dispatcher::close)
-      .def("endings", [](Dispatcher& self) { return self.host().endings(); })
+      .def("completions", [](Dispatcher& self) { return self.host().completions(); })
       .def("join", [](Dispatcher& self,
                       std::shared_ptr<Relay> relay) { self.host().join(std::move(relay)); })
       .def("exchange", &Dispatcher::exchange)
@@ -157,7 +139,6 @@ PYBIND11_MODULE(_core, module) {
   using namespace bucketline;
   bindings::translate_errors();
   bindings::bind_catalogue(module);
-  bindings::bind_request(module);
   bindings::bind_set_up(module);
   bindings::bind_work(module);
   bindings::bind_dispatcher(module);

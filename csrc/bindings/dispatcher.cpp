@@ -20,7 +20,7 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("bucketline").attr("warning")("%s", message);
 }
 
-void write_views(const KeptOperation& operation) {
+void write_views(const TensorOperation& operation) {
   // Another thread may take them from the operation meanwhile.
   if (const std::shared_ptr<LazyViews> views = operation.views) views->write_back();
 }
@@ -42,11 +42,11 @@ void refuse_on_gpu(const std::string& feature) {
                         "torch.distributed with NCCL"));
 }
 
-Dispatcher::Dispatcher(Endpoint& endpoint, const Roster& roster, Processors processors,
-                       Patience patience, const py::function& during_set_up)
-    : keeper_(roster.lanes) {
+Dispatcher::Dispatcher(const Endpoint& endpoint, const Roster& roster, Processors processors,
+                       Timeouts timeouts, const py::function& during_set_up)
+    : in_flight_(roster.lanes) {
   const WithoutGil unlocked;
-  host_ = std::make_unique<Communicator>(endpoint, roster, processors, patience, [&] {
+  host_ = std::make_unique<Communicator>(endpoint, roster, processors, timeouts, [&] {
     const WithGil locked;
     check_signals();
     during_set_up();
@@ -89,34 +89,35 @@ auto Dispatcher::on_gpu(Action action) {
   return action(stream);
 }
 
-std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors& tensors,
-                                                 const Extras& extras, bool is_async) {
+std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensors& tensors,
+                                                   const Options& options) {
+  const bool is_async = read_flag("async_op", options.async_op);
   refuse_forked_use();
-  keeper_.let_go_of_finished();
+  in_flight_.release_finished();
   if (gpu_ != nullptr && request.collective == Collective::kBarrier) {
     if (request.algorithm == Algorithm::kNccl) request.algorithm = Algorithm::kAuto;
     if (!is_async) await_gpu();
   }
   const HeldTensors held = hold(tensors);
-  Operation brief;
-  brief.call.request = request;
-  brief.call.output = std::exchange(spare_spans_, {});
+  Operation on_stack;
+  on_stack.call.request = request;
+  on_stack.call.output = std::exchange(spare_spans_, {});
   std::shared_ptr<LazyViews> views;
-  const int device = read_tensors(held, host_->topology().rank, brief.call, views);
-  read_extras(extras, brief.call);
-  if (device != kHostDevice) refuse_what_gpus_lack(brief.call);
+  const int device = read_tensors(held, host_->topology().rank, on_stack.call, views);
+  read_tag_and_sizes(options, on_stack.call);
+  if (device != kHostDevice) refuse_what_gpus_lack(on_stack.call);
   if (device == kHostDevice && !is_async) {
     {
       const WithoutGil unlocked;
-      host_->run(brief, check_);
+      host_->run(on_stack, check_);
     }
-    spare_spans_ = std::move(brief.call.output);
+    spare_spans_ = std::move(on_stack.call.output);
     spare_spans_.clear();
     if (views) views->write_back();
     return nullptr;
   }
-  auto operation = std::make_shared<KeptOperation>();
-  operation->call = std::move(brief.call);
+  auto operation = std::make_shared<TensorOperation>();
+  operation->call = std::move(on_stack.call);
   operation->device = device;
   operation->views = views;
   operation->tensors = py::make_tuple(held[0], held[1], held[2], hold_storages(held));
@@ -124,10 +125,10 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
     submit(operation);
   } catch (...) {
     // Part of a call that broke off may be on the device.
-    if (operation.use_count() > 1) keeper_.keep(operation);
+    if (operation.use_count() > 1) in_flight_.add(operation);
     throw;
   }
-  keeper_.keep(operation);
+  in_flight_.add(operation);
   // On a GPU, only the stream waits, and the views are then written in its order.
   if (!is_async || (views && device != kHostDevice)) wait(*operation);
   if (!is_async) return nullptr;
@@ -135,7 +136,7 @@ std::shared_ptr<KeptOperation> Dispatcher::start(Request request, const Tensors&
   return operation;
 }
 
-void Dispatcher::submit(const std::shared_ptr<KeptOperation>& operation) {
+void Dispatcher::submit(const std::shared_ptr<TensorOperation>& operation) {
   if (operation->device == kHostDevice) return host_->submit(operation, check_);
   use_gpu(operation->device);
   nvtx_.attr("range_push")(range_name(operation->call.request.collective));
@@ -151,7 +152,7 @@ void Dispatcher::submit(const std::shared_ptr<KeptOperation>& operation) {
   nvtx_.attr("range_pop")();
 }
 
-void Dispatcher::wait(KeptOperation& operation, std::optional<double> timeout) {
+void Dispatcher::wait(TensorOperation& operation, std::optional<double> timeout) {
   if (operation.device != kHostDevice) {
     const bool is_own_stream = on_gpu([&](StreamHandle stream) {
       gpu_->wait(operation, stream, check_);
@@ -166,28 +167,29 @@ void Dispatcher::wait(KeptOperation& operation, std::optional<double> timeout) {
             : host_->wait(operation, nullptr, check_);
   }
   write_views(operation);
-  keeper_.let_go_of_finished();
+  in_flight_.release_finished();
 }
 
-bool Dispatcher::watch(const KeptOperation& operation, uint64_t ticket) {
+bool Dispatcher::watch(const TensorOperation& operation, uint64_t ticket) {
   refuse_forked_use();
   return host_->watch(operation, ticket);
 }
 
-bool Dispatcher::is_completed(const KeptOperation& operation) {
+bool Dispatcher::is_completed(const TensorOperation& operation) {
   if (operation.state != Operation::State::kDone) refuse_forked_use();
   const bool is_done = operation.device == kHostDevice
                            ? host_->is_completed(operation)
                            : on_gpu([&](StreamHandle) { return gpu_->is_completed(operation); });
   if (is_done) write_views(operation);
-  keeper_.let_go_of_finished();
+  in_flight_.release_finished();
   return is_done;
 }
 
-std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(const Request& request,
-                                                                py::handle tensors) {
+std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(py::handle tensors,
+                                                                py::handle algorithm,
+                                                                py::handle compression) {
   Call call;
-  call.request = request;
+  call.request = read_request({.algorithm = algorithm, .compression = compression});
   std::shared_ptr<LazyViews> views;
   read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call, views);
   return bucketline::own_elements(call, host_->topology());
@@ -196,11 +198,11 @@ std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(const Request& r
 void Dispatcher::await_gpu() {
   if (gpu_ == nullptr) return;
   on_gpu([&](StreamHandle) { gpu_->catch_up(check_); });
-  keeper_.let_go_of_finished();
+  in_flight_.release_finished();
 }
 
-void Dispatcher::reduce_in_place(size_t packs_below) {
-  if (gpu_ != nullptr) on_gpu([&](StreamHandle) { gpu_->reduce_in_place(packs_below); });
+void Dispatcher::reduce_in_place(size_t fuses_below) {
+  if (gpu_ != nullptr) on_gpu([&](StreamHandle) { gpu_->reduce_in_place(fuses_below); });
 }
 
 std::vector<std::string> Dispatcher::exchange(const std::string& own) {
@@ -230,7 +232,7 @@ void Dispatcher::fail(const Failure& failure) {
 void Dispatcher::withdraw(const Failure& failure) {
   if (is_forked_copy()) return;
   try {
-    for (const auto& operation : keeper_.newest_collectives()) wait(*operation);
+    for (const auto& operation : in_flight_.newest_collectives()) wait(*operation);
   } catch (const Error&) {
     return;  // nothing is pending after a failure
   }
@@ -253,7 +255,7 @@ void Dispatcher::close(const std::optional<std::string>& reason) {
     // Last, so that ranks which wait for this one have heard that it left.
     if (gpu_ != nullptr) gpu_->await_release();
   }
-  keeper_.let_go_of_finished();
+  in_flight_.release_finished();
   if (first_error) std::rethrow_exception(first_error);
 }
 

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "bindings/extras.h"
-#include "bindings/keeper.h"
+#include "bindings/in_flight.h"
+#include "bindings/options.h"
 #include "call/path.h"
 #include "host/communicator.h"
 
@@ -26,8 +26,8 @@ inline std::string range_name(Collective collective) {
 // Hands each call to the path of its tensors' device. The GIL guards it.
 class Dispatcher {
  public:
-  Dispatcher(Endpoint& endpoint, const Roster& roster, Processors processors, Patience patience,
-             const pybind11::function& during_set_up);
+  Dispatcher(const Endpoint& endpoint, const Roster& roster, Processors processors,
+             Timeouts timeouts, const pybind11::function& during_set_up);
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;
   ~Dispatcher();
@@ -36,20 +36,24 @@ class Dispatcher {
   // `open_gpu(device, supervisor)` makes the GPU's path, at the first call on a CUDA tensor.
   void serve_gpus(pybind11::function open_gpu) { open_gpu_ = std::move(open_gpu); }
 
-  // Returns the operation if `is_async`, and otherwise waits for it.
-  std::shared_ptr<KeptOperation> start(Request request, const Tensors& tensors,
-                                       const Extras& extras, bool is_async);
+  Request read_request(const Options& options) const {
+    return bindings::read_request(options, host_->topology().size(), host_->lanes());
+  }
+  // Returns the operation if `async_op` is set, and otherwise waits for it.
+  std::shared_ptr<TensorOperation> start(Request request, const Tensors& tensors,
+                                         const Options& options);
   // Only the host's operations can be given a `timeout`, or be watched.
-  void wait(KeptOperation& operation, std::optional<double> timeout = {});
-  bool watch(const KeptOperation& operation, uint64_t ticket);
-  bool is_completed(const KeptOperation& operation);
+  void wait(TensorOperation& operation, std::optional<double> timeout = {});
+  bool watch(const TensorOperation& operation, uint64_t ticket);
+  bool is_completed(const TensorOperation& operation);
   // See schedule/halves.h.
-  std::vector<std::pair<size_t, size_t>> own_elements(const Request& request,
-                                                      pybind11::handle tensors);
+  std::vector<std::pair<size_t, size_t>> own_elements(pybind11::handle tensors,
+                                                      pybind11::handle algorithm,
+                                                      pybind11::handle compression);
 
   void await_gpu();
   // See Path. The GPU's must be open.
-  void reduce_in_place(size_t packs_below);
+  void reduce_in_place(size_t fuses_below);
 
   bool is_busy() const { return host_->is_busy() || (gpu_ != nullptr && gpu_->is_busy()); }
   std::vector<std::string> exchange(const std::string& own);
@@ -68,11 +72,11 @@ class Dispatcher {
   void use_gpu(int device);
   template <typename Action>
   auto on_gpu(Action action);
-  void submit(const std::shared_ptr<KeptOperation>& operation);
+  void submit(const std::shared_ptr<TensorOperation>& operation);
   void check_while_waiting();
 
   uint32_t generation_ = fork_generation();
-  Keeper keeper_;         // before the paths, so that the tensors outlive their threads
+  InFlight in_flight_;    // before the paths, so that the tensors outlive their threads
   SpanList spare_spans_;  // saves a blocking call its allocations
   std::unique_ptr<Communicator> host_;
   pybind11::function open_gpu_;

@@ -15,8 +15,7 @@ void Work::wait(const py::object& timeout) {
   std::optional<double> seconds;
   if (!timeout.is_none()) {
     refuse_gpu("wait(timeout=)");
-    seconds =
-        py::module_::import("bucketline._options").attr("check_timeout")(timeout).cast<double>();
+    seconds = read_timeout(timeout);
   }
   const py::object dispatcher = dispatcher_;
   if (!dispatcher) return;

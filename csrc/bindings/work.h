@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "bindings/keeper.h"
+#include "bindings/in_flight.h"
 
 namespace bucketline::bindings {
 
@@ -14,7 +14,7 @@ namespace bucketline::bindings {
 class Work {
  public:
   // `future_of(work, tensors)` makes the future.
-  Work(pybind11::object dispatcher, std::shared_ptr<KeptOperation> operation,
+  Work(pybind11::object dispatcher, std::shared_ptr<TensorOperation> operation,
        pybind11::function future_of)
       : dispatcher_(std::move(dispatcher)),
         operation_(std::move(operation)),
@@ -25,7 +25,7 @@ class Work {
   bool is_completed();
   static pybind11::object get_future(const pybind11::object& self);
 
-  // Has the ticket added to the dispatcher's endings once the call ends. False if it has ended.
+  // Has the ticket added to the dispatcher's completions once the call ends. False if it has ended.
   bool watch(uint64_t ticket);
   bool is_transfer() const { return bucketline::is_transfer(operation_->signature.collective); }
   // The rank from which a finished receive has come.
@@ -37,7 +37,7 @@ class Work {
   void refuse_gpu(const char* feature) const;
 
   pybind11::object dispatcher_;  // until the operation is known to have succeeded
-  std::shared_ptr<KeptOperation> operation_;
+  std::shared_ptr<TensorOperation> operation_;
   pybind11::object output_;
   pybind11::function future_of_;
 };

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "call/codec_format.h"
 #include "call/overlap.h"
 
 namespace bucketline {
@@ -64,16 +63,6 @@ void check_residual(const Call& call) {
   }
 }
 
-void check_root(const Request& request, int rank, int world_size) {
-  const bool is_from_anyone = request.collective == Collective::kRecv && request.root == kAnySource;
-  if (is_transfer(request.collective) && (request.root == rank || world_size == 1)) {
-    throw ValueError(text("rank ", rank, " cannot send to or receive from itself"));
-  }
-  if (!is_from_anyone && (request.root < 0 || request.root >= world_size)) {
-    throw ValueError(text("root must be from 0 to ", world_size - 1, "; got ", request.root));
-  }
-}
-
 void check_half(const Call& call) {
   const Request& request = call.request;
   if (request.half != Half::kBoth && request.collective != Collective::kAllReduce) {
@@ -87,11 +76,10 @@ void check_half(const Call& call) {
 
 }  // namespace
 
-void Call::check(int rank, int world_size, int lanes) const {
-  if (request.lane < 0 || request.lane >= lanes) {
-    throw ValueError(text("lane must be from 0 to ", lanes - 1, "; got ", request.lane));
+void Call::check(int rank, int world_size) const {
+  if (is_transfer(request.collective) && (request.root == rank || world_size == 1)) {
+    throw ValueError(text("rank ", rank, " cannot send to or receive from itself"));
   }
-  check_root(request, rank, world_size);
   check_dtype(request, dtype);
   check_half(*this);
   if (request.collective != Collective::kSend && has_overlap({&output})) {
@@ -119,19 +107,6 @@ Signature Call::signature() const {
     for (const Span& span : output.spans()) signature.cuts = mix(signature.cuts, span.bytes);
   }
   return signature;
-}
-
-std::vector<size_t> cell_runs(const Call& call) {
-  if (call.request.compression != Compression::kInt8) return {call.bytes() / size_of(call.dtype)};
-  std::vector<size_t> runs;
-  for (const Span& span : call.output.spans()) runs.push_back(span.bytes / size_of(call.dtype));
-  return runs;
-}
-
-Shares cut_into_cells(const Call& call, size_t chunks) {
-  size_t cells = 0;
-  for (const size_t elements : cell_runs(call)) cells += divide_up(elements, kCellElements);
-  return {cells, divide_up(cells, chunks)};
 }
 
 }  // namespace bucketline

@@ -33,14 +33,9 @@ struct Call {
   // Of the whole vector: the larger side, in a sharded collective.
   size_t bytes() const { return output.bytes() > shards.bytes() ? output.bytes() : shards.bytes(); }
 
-  // Throws TypeError or ValueError if `rank` cannot run this call.
-  void check(int rank, int world_size, int lanes) const;
+  // Throws TypeError or ValueError if `rank` cannot run the request on these tensors.
+  void check(int rank, int world_size) const;
   Signature signature() const;
 };
-
-// The lengths of the runs of elements that start a new cell, and then fill cell after cell.
-std::vector<size_t> cell_runs(const Call& call);
-// The shares of a compressed call, in cells.
-Shares cut_into_cells(const Call& call, size_t chunks);
 
 }  // namespace bucketline

@@ -13,9 +13,9 @@ class Path {
   virtual ~Path() = default;
 
   // A promise that all ranks cut their all-reduces into the same tensors from here on. A GPU then
-  // has NCCL reduce those where they lie, unless they have fewer than `packs_below` bytes on
+  // has NCCL reduce those where they lie, unless they have fewer than `fuses_below` bytes on
   // average.
-  virtual void reduce_in_place(size_t /*packs_below*/) {}
+  virtual void reduce_in_place(size_t /*fuses_below*/) {}
 
   // Bad arguments throw before anything is sent. The path keeps a share in the operation for as
   // long as it may use its memory, which on a GPU can be so even if this throws.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/clock.h"
-#include "control/roll.h"
+#include "control/peer_table.h"
 
 namespace bucketline {
 namespace {

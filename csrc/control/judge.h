@@ -9,14 +9,15 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "control/roll.h"
+#include "control/peer_table.h"
 #include "control/status.h"
 #include "control/verdicts.h"
 
 namespace bucketline {
 
-struct Patience {
-  double timeout = 600;
+// In seconds.
+struct Timeouts {
+  double call = 600;
   double warn_after = 60;
   double set_up = 600;
 };
@@ -35,34 +36,34 @@ class Judge {
   };
 
   // The first half of the lanes are the host's, the second half a GPU's.
-  Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Patience patience,
+  Judge(int rank, std::vector<std::string> hostnames, size_t lanes, Timeouts timeouts,
         Labels labels = {}, std::vector<int> hosts = {});
 
   void hear(int peer, const Report& report);
   // The peer's control connection ended.
-  void lose(int peer, bool is_unreachable = false) { roll_.lose(peer, time_, is_unreachable); }
+  void lose(int peer, bool is_unreachable = false) { peers_.lose(peer, time_, is_unreachable); }
   // The ranks that may be silent by the next ruling. The kernel knows whether their hosts have the
   // question, and whether this host's link is down.
-  std::vector<int> overdue() const { return roll_.silent(time_ + kLongestTick); }
-  void note_acknowledged(int peer) { roll_.note_acknowledged(peer); }
-  void note_own_link(bool is_down) { roll_.note_own_link(is_down); }
+  std::vector<int> overdue() const { return peers_.silent(time_ + kLongestTick); }
+  void note_acknowledged(int peer) { peers_.note_acknowledged(peer); }
+  void note_own_link(bool is_down) { peers_.note_own_link(is_down); }
   // Something went wrong with `peer`, or with this rank; the cause may lie elsewhere.
   void suspect(int peer, const std::string& symptom);
   // Another group's verdict. This one fails too if a rank that it blames is dead or silent here.
-  void overhear(const Failure& verdict);
+  void hear_relayed(const Failure& verdict);
 
-  double timeout() const { return patience_.timeout; }
-  void set_timeout(double seconds) { patience_.timeout = seconds; }
+  double timeout() const { return timeouts_.call; }
+  void set_timeout(double seconds) { timeouts_.call = seconds; }
 
   // `transfers` has a status for each peer. This rank's own is for receives from any source, and
   // its waiters wait for all peers.
   Ruling rule(double elapsed, std::span<const LaneStatus> lanes,
               std::span<const LaneStatus> transfers = {});
 
-  // For a caller that tires of a lane before the timeout: the next ruling questions all ranks, and
+  // For a caller with a shorter timeout of its own: the next ruling questions all ranks, and
   // once they have answered, explain_delay() says who holds the lane up.
   void inquire() { must_ask_ = true; }
-  bool has_answers() const { return !must_ask_ && roll_.unanswered() == roll_.silent(time_); }
+  bool has_answers() const { return !must_ask_ && peers_.unanswered() == peers_.silent(time_); }
   Failure explain_delay(size_t lane) const;
 
  private:
@@ -77,27 +78,29 @@ class Judge {
     std::string symptom;
     double since;
   };
-  struct Hearsay {
+  struct RelayedVerdict {
     Failure verdict;
     double since;
   };
 
   Failure failure_of(FailureKind kind, const Blame& blame) const;
   std::optional<Failure> find_mismatch(size_t lane);
+  void warn_of_silence(const Stall& stall, Ruling& ruling);
   void rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const;
   void rule_on(Watch& watch, const LaneStatus& status, Ruling& ruling);
   std::optional<Failure> rule_on(const Suspicion& suspicion) const;
-  std::optional<Failure> rule_on(const Hearsay& hearsay) const;
+  std::optional<Failure> rule_on(const RelayedVerdict& relayed) const;
   std::vector<int> choose_whom_to_ask();
 
-  Roll roll_;
-  Patience patience_;
+  PeerTable peers_;
+  Timeouts timeouts_;
   size_t lanes_;
   std::vector<Watch> watches_;  // of the lanes, and then of the transfers with each peer
   std::optional<Suspicion> suspicion_;
-  std::optional<Hearsay> hearsay_;
+  std::optional<RelayedVerdict> relayed_;
   double time_ = 0;
   double next_question_at_ = 0;
+  std::vector<int> warned_of_;  // ranks that a warning has named, and that are still silent
   bool must_ask_ = false;
 };
 

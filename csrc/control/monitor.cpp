@@ -23,14 +23,14 @@ constexpr double kLongestGoodbyeAfterFailure = 1;
 }  // namespace
 
 Monitor::Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
-                 std::vector<Descriptor> connections, int lanes, Patience patience,
+                 std::vector<Descriptor> connections, int lanes, Timeouts timeouts,
                  std::function<void()> on_failure, std::vector<int> hosts)
     : rank_(rank),
       labels_(std::move(labels)),
       lanes_(2 * static_cast<size_t>(lanes)),
       transfers_(connections.size()),
       on_failure_(std::move(on_failure)),
-      judge_(rank, std::move(hostnames), lanes_.size(), patience, labels_, std::move(hosts)),
+      judge_(rank, std::move(hostnames), lanes_.size(), timeouts, labels_, std::move(hosts)),
       auditor_(rank, static_cast<int>(connections.size()), labels_) {
   const auto world_size = static_cast<int>(connections.size());
   const MessageParser parser(world_size, lanes_.size(), !labels_.are_the_groups_own());
@@ -61,9 +61,9 @@ void Monitor::fail(const Failure& failure) {
   on_failure_();
 }
 
-void Monitor::pronounce(const Failure& failure) {
+void Monitor::announce(const Failure& failure) {
   const std::lock_guard lock(mutex_);
-  if (!pronounced_) pronounced_ = failure;
+  if (!announced_) announced_ = failure;
   doorbell_.ring();
 }
 
@@ -101,7 +101,7 @@ void Monitor::note_raised() {
 void Monitor::hear(Relay::News news, const Failure& failure) {
   const std::lock_guard lock(mutex_);
   if (news == Relay::News::kVerdict) {
-    judge_.overhear(failure);
+    judge_.hear_relayed(failure);
   } else if (!has_failed()) {
     causes_.note_raised(failure);
     for (int peer = 0; peer < std::ssize(transfers_); ++peer) {
@@ -155,12 +155,12 @@ void Monitor::close(const WaitCheck& check) {
   doorbell_.ring();
   thread_.join();
   if (relay_) relay_->leave(this);
-  see_goodbyes_off(check);
+  deliver_goodbyes(check);
 }
 
 // If a question reaches a closed socket, the kernel resets the connection and drops a goodbye that
 // an outage has held up. The peer would then take this rank for dead.
-void Monitor::see_goodbyes_off(const WaitCheck& check) {
+void Monitor::deliver_goodbyes(const WaitCheck& check) {
   std::vector<Connection> open = std::move(connections_);
   std::unique_lock lock(mutex_);
   const bool is_orderly = !has_failed() || has_withdrawn_;
@@ -267,9 +267,9 @@ void Monitor::hear(int peer, const Audit& audit) {
 
 void Monitor::consult_judge(double elapsed) {
   std::unique_lock lock(mutex_);
-  look_into_silence();
+  probe_silent_peers();
   Judge::Ruling ruling = judge_.rule(elapsed, lanes_, transfers_);
-  if (pronounced_) ruling.failure = pronounced_;
+  if (announced_) ruling.failure = announced_;
   if (!ruling.ask.empty()) auditor_.ask_all();
   const Auditor::Ruling audit = auditor_.rule(now());
   if (audit.failure) ruling.failure = audit.failure;
@@ -287,7 +287,7 @@ void Monitor::consult_judge(double elapsed) {
   for (const auto& [peer, question] : audit.questions) post(peer, question);
 }
 
-void Monitor::look_into_silence() {
+void Monitor::probe_silent_peers() {
   const Descriptor* unacknowledged = nullptr;
   for (const int peer : judge_.overdue()) {
     const Descriptor& socket = connections_[peer].socket;

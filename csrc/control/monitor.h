@@ -28,7 +28,7 @@ class Monitor {
  public:
   // `on_failure` is called once, on any thread.
   Monitor(int rank, std::vector<std::string> hostnames, Labels labels,
-          std::vector<Descriptor> connections, int lanes, Patience patience,
+          std::vector<Descriptor> connections, int lanes, Timeouts timeouts,
           std::function<void()> on_failure, std::vector<int> hosts = {});
   ~Monitor() { close(); }
 
@@ -51,7 +51,7 @@ class Monitor {
   // Only the first failure counts.
   void fail(const Failure& failure);
   // Like fail(), but the other ranks are told first, so it takes a moment.
-  void pronounce(const Failure& failure);
+  void announce(const Failure& failure);
   // Like fail(), but nobody is told. For a rank that is about to close.
   void withdraw(const Failure& failure);
   // `reason` and `symptom` continue a sentence that starts with the rank.
@@ -92,11 +92,11 @@ class Monitor {
   void hear(int peer, const Audit& audit);
   void hear(Relay::News news, const Failure& failure);
   void consult_judge(double elapsed);
-  void look_into_silence();
+  void probe_silent_peers();
   uint64_t calls_with(int peer, bool counts_unfinished) const;
   Failure trace_back(const Failure& verdict) const;
   void post_causes();
-  void see_goodbyes_off(const WaitCheck& check);
+  void deliver_goodbyes(const WaitCheck& check);
   void post(int peer, const ControlMessage& message);
   void spread(const Failure& failure);
   void post_report(int peer, Report::Reason reason);
@@ -118,7 +118,7 @@ class Monitor {
   std::vector<std::pair<int, Cause>> unposted_causes_;
   std::shared_ptr<Relay> relay_;
   std::optional<Failure> failure_;  // set once, before `failed_`
-  std::optional<Failure> pronounced_;
+  std::optional<Failure> announced_;
   std::optional<std::string> warning_;
   double warned_at_ = 0;
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "control/roll.h"
+#include "control/peer_table.h"
 
 namespace bucketline {
 
@@ -22,23 +22,23 @@ struct Stall {
   int peer = kAnySource;       // of a transfer
   double since = 0;            // when data last moved here
 
-  std::string describe(const Roll& roll) const;
-  std::string name_lane(const Roll& roll) const;
+  std::string describe(const PeerTable& peers) const;
+  std::string name_lane(const PeerTable& peers) const;
 };
 
 // This rank and those that it still reaches, if they rather than the others seem cut off: its own
 // link is down, or most hosts are out of reach, or all ranks are.
-std::optional<Blame> blame_own_side(const Roll& roll, double time);
+std::optional<Blame> blame_own_side(const PeerTable& peers, double time);
 
 // The ranks that have left without doing their part, once the call has had its grace.
-std::optional<Blame> blame_departed(const Stall& stall, const Roll& roll, double time);
+std::optional<Blame> blame_departed(const Stall& stall, const PeerTable& peers, double time);
 
 // Ranks that do not answer, which would explain any other rank's absence. A bystander's silence
 // explains no transfer.
-std::optional<Blame> blame_silent(const Stall& stall, const Roll& roll, double time);
+std::optional<Blame> blame_silent(const Stall& stall, const PeerTable& peers, double time);
 
 // The ranks that have not made the call, or else those for which such a rank waits in a transfer.
 // It goes by what they said last.
-std::optional<Blame> blame_absent(const Stall& stall, const Roll& roll);
+std::optional<Blame> blame_absent(const Stall& stall, const PeerTable& peers);
 
 }  // namespace bucketline

@@ -62,7 +62,7 @@ auto Communicator::supervised(Work work) {
 }
 
 void Communicator::check_arguments(const Operation& operation) const {
-  operation.call.check(settings_.topology.rank, settings_.topology.size(), settings_.lanes);
+  operation.call.check(settings_.topology.rank, settings_.topology.size());
   if (operation.call.request.algorithm == Algorithm::kNccl && !settings_.lack_of_nccl.empty()) {
     throw ValueError("algorithm 'nccl' cannot run: " + settings_.lack_of_nccl);
   }
@@ -97,17 +97,17 @@ int Communicator::open_lane(int index, const WaitCheck& check) {
   return index;
 }
 
-void Communicator::reduce_in_place(size_t packs_below) {
+void Communicator::reduce_in_place(size_t fuses_below) {
   const std::lock_guard lock(submitting_);
-  packs_below_ = packs_below;
+  fuses_below_ = fuses_below;
 }
 
 bool Communicator::stays_in_place(const Call& call) const {
   const std::vector<Span>& tensors = call.output.spans();
   const Request& request = call.request;
-  return packs_below_ && request.collective == Collective::kAllReduce &&
+  return fuses_below_ && request.collective == Collective::kAllReduce &&
          request.half == Half::kBoth && std::ranges::all_of(tensors, &Span::is_contiguous) &&
-         (tensors.size() < 2 || call.bytes() / tensors.size() >= *packs_below_);
+         (tensors.size() < 2 || call.bytes() / tensors.size() >= *fuses_below_);
 }
 
 void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck& check) {

@@ -28,7 +28,7 @@ class Communicator final : public Path {
                Exchange exchange, Router::Listener listener, Warn warn);
   ~Communicator() override;
 
-  void reduce_in_place(size_t packs_below) override;
+  void reduce_in_place(size_t fuses_below) override;
   void submit(std::shared_ptr<Operation> operation, const WaitCheck& check) override;
   void wait(const Operation& operation, StreamHandle stream, const WaitCheck& check) override;
   bool is_completed(const Operation& operation) override;
@@ -62,7 +62,7 @@ class Communicator final : public Path {
 
   std::mutex submitting_;  // puts the launches of all threads in one order
   std::vector<bool> is_left_out_;
-  std::optional<size_t> packs_below_;
+  std::optional<size_t> fuses_below_;
   std::atomic<bool> closed_{false};
   std::atomic<bool> cut_short_{false};
   std::atomic<bool> failure_thrown_{false};

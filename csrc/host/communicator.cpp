@@ -27,22 +27,22 @@ std::vector<std::string> hostnames_of(const Roster& roster) {
 
 }  // namespace
 
-Communicator::Communicator(Endpoint& endpoint, const Roster& roster, Processors processors,
-                           Patience patience, const WaitCheck& check)
+Communicator::Communicator(const Endpoint& endpoint, const Roster& roster, Processors processors,
+                           Timeouts timeouts, const WaitCheck& check)
     : lanes_(roster.lanes),
       topology_(topology_of(roster, processors)),
       link_(host_link(topology_, roster.lanes, roster.shares_memory)),
-      mesh_(connect_mesh(endpoint, roster, link_.largest_block, patience.set_up, check)),
+      mesh_(connect_mesh(endpoint, roster, link_.largest_block, timeouts.set_up, check)),
       monitor_(
           roster.rank, hostnames_of(roster), roster.labels, std::move(mesh_.control), roster.lanes,
-          patience, [doorbell = mesh_.doorbell] { doorbell->ring(); }, topology_.hosts),
+          timeouts, [doorbell = mesh_.doorbell] { doorbell->ring(); }, topology_.hosts),
       engine_(topology_, link_, mesh_, monitor_) {}
 
 void Communicator::prepare(Operation& operation) {
   if (operation.call.request.algorithm == Algorithm::kNccl) {
     throw ValueError("algorithm 'nccl' needs CUDA tensors");
   }
-  operation.call.check(topology_.rank, topology_.size(), lanes_);
+  operation.call.check(topology_.rank, topology_.size());
   if (is_personalized(operation.call.request.collective)) {
     settle_sizes(operation.call, topology_.rank, topology_.size());
   }

@@ -20,8 +20,8 @@ namespace bucketline {
 class Communicator final : public Path, public Supervisor {
  public:
   // Connects to all ranks.
-  Communicator(Endpoint& endpoint, const Roster& roster, Processors processors, Patience patience,
-               const WaitCheck& check);
+  Communicator(const Endpoint& endpoint, const Roster& roster, Processors processors,
+               Timeouts timeouts, const WaitCheck& check);
 
   // Submits and waits, without allocating. The operation needs only its call.
   void run(Operation& operation, const WaitCheck& check);
@@ -41,7 +41,7 @@ class Communicator final : public Path, public Supervisor {
   bool watch(const Operation& operation, uint64_t ticket) {
     return engine_.watch(operation, ticket);
   }
-  std::shared_ptr<Endings> endings() const { return engine_.endings(); }
+  std::shared_ptr<CompletionQueue> completions() const { return engine_.completions(); }
 
   void fail(const Failure& failure) { monitor_.fail(failure); }
   void withdraw(const Failure& failure) { monitor_.withdraw(failure); }
@@ -50,6 +50,7 @@ class Communicator final : public Path, public Supervisor {
   void shorten_timeout(double seconds) { monitor_.shorten_timeout(seconds); }
   std::optional<std::string> take_warning() { return monitor_.take_warning(); }
   const Topology& topology() const { return topology_; }
+  int lanes() const { return lanes_; }
   Algorithm choose_all_reduce(size_t bytes) const;
   // What this rank has sent to other hosts.
   const WireBytes& wire_bytes() const { return *mesh_.wire_bytes; }

@@ -74,7 +74,7 @@ void Engine::take_turn(Lock& lock, Drive drive) {
 void Engine::enqueue(Operation& operation) {
   if (driven_) {
     inbox_.push_back(&operation);
-    has_mail_ = true;
+    has_inbox_ = true;
     if (asleep_) doorbell_->ring();
   } else {
     collect_inbox();
@@ -152,7 +152,7 @@ void Engine::stop() {
   stopping_ = true;
   lanes_.clear();
   transfers_.reset();
-  endings_->close();
+  completions_->close();
   lock.unlock();
   work_.notify_one();
   if (background_.joinable()) background_.join();
@@ -209,30 +209,30 @@ void Engine::serve_in_background() {
 // Returns once the goal is reached, or for a waiter when its check or its deadline is due.
 void Engine::drive(const Goal& goal) {
   double began_at = 0;
-  idler_.note_movement();
+  backoff_.note_movement();
   for (bool is_first = true; !has_ended(goal); is_first = false) {
     const bool moved = pass();
     const bool is_awaited = !goal.in_background || waiters_.load(std::memory_order_relaxed) != 0;
     const Spin& spin = is_awaited ? awaited_spin_ : background_spin_;
-    if (moved) idler_.note_movement();
+    if (moved) backoff_.note_movement();
     // A small collective is over before the clock is read at all.
-    if (moved ? is_first || has_ended(goal) : idler_.pause(spin)) continue;
+    if (moved ? is_first || has_ended(goal) : backoff_.pause(spin)) continue;
 
     const double time = now();
     if (began_at == 0) began_at = time;
     if (!goal.in_background && time >= std::min(began_at + kCheckInterval, goal.deadline)) return;
-    if (moved || idler_.linger(spin, time)) continue;
+    if (moved || backoff_.linger(spin, time)) continue;
     if (sleep(std::min(kCheckInterval, goal.deadline - time))) {
-      idler_.note_sleep(spin, now());
+      backoff_.note_sleep(spin, now());
     } else {
-      idler_.note_movement();
+      backoff_.note_movement();
     }
   }
 }
 
 // True if anything moved.
 bool Engine::pass() {
-  if (has_mail_) {
+  if (has_inbox_) {
     const Lock lock(mutex_);
     collect_inbox();
   }
@@ -254,7 +254,7 @@ bool Engine::advance(Lane& lane) {
     monitor_.suspect(fault.peer, fault.what());
   } catch (const Error& error) {
     if (error.failure().kind != FailureKind::kMismatch) throw;
-    monitor_.pronounce(error.failure());
+    monitor_.announce(error.failure());
   }
   return false;
 }
@@ -299,7 +299,7 @@ void Engine::collect_inbox() {
   if (inbox_.empty()) return;
   for (Operation* operation : inbox_) push(*operation);
   inbox_.clear();
-  has_mail_ = false;
+  has_inbox_ = false;
 }
 
 void Engine::retire(Operation& operation, Operation::State state) {
@@ -309,7 +309,7 @@ void Engine::retire(Operation& operation, Operation::State state) {
   const auto peer = first_ticket != last_ticket ? peer_of(&operation) : std::nullopt;
   operation.state.store(state, std::memory_order_release);
   for (auto each = first_ticket; each != last_ticket; each = tickets_.erase(each)) {
-    endings_->add(each->second);
+    completions_->add(each->second);
     if (peer) monitor_.transfers_with(*peer).count_waiters(-1);
   }
   pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);

@@ -11,8 +11,8 @@
 
 #include "base/clock.h"
 #include "control/monitor.h"
-#include "host/endings.h"
-#include "host/idler.h"
+#include "host/backoff.h"
+#include "host/completion_queue.h"
 #include "host/lane.h"
 #include "host/transfers/transfers.h"
 #include "host/tuning.h"
@@ -37,9 +37,9 @@ class Engine {
   // Gives up at `deadline`, on the clock of now(), and then returns false. The operation goes on.
   bool wait_until(double deadline, const Operation& operation, const WaitCheck& check);
 
-  // Has the ticket added to endings() when the operation ends. False if it has ended already.
+  // Has the ticket added to completions() when the operation ends. False if it has ended already.
   bool watch(const Operation& operation, uint64_t ticket);
-  const std::shared_ptr<Endings>& endings() const { return endings_; }
+  const std::shared_ptr<CompletionQueue>& completions() const { return completions_; }
 
   bool is_busy() const { return pending_ != 0; }
 
@@ -85,21 +85,21 @@ class Engine {
   std::unique_ptr<Transfers> transfers_;
   std::vector<Operation*> ended_;
   std::vector<pollfd> watched_;
-  Idler idler_;
+  Backoff backoff_;
 
   std::mutex mutex_;
   std::condition_variable turn_or_result_;
   std::condition_variable work_;
   std::vector<Operation*> inbox_;
   std::multimap<const Operation*, uint64_t> tickets_;
-  std::shared_ptr<Endings> endings_ = std::make_shared<Endings>();
+  std::shared_ptr<CompletionQueue> completions_ = std::make_shared<CompletionQueue>();
   bool driven_ = false;
   bool closed_ = false;
   bool stopping_ = false;
   // Changed under the mutex, and read without it by the driver.
   std::atomic<size_t> pending_{0};
   std::atomic<int> waiters_{0};
-  std::atomic<bool> has_mail_{false};
+  std::atomic<bool> has_inbox_{false};
   std::atomic<bool> asleep_{false};
   std::thread background_;
 };

@@ -37,7 +37,10 @@ class _NameBefore214(str):
         return self
 
     def __ne__(self, other: object) -> bool:
-        """Torch's `monitored_barrier` refuses a backend whose name `!= "gloo"`."""
+        """Passes for Gloo under `!=` alone, or torch's `monitored_barrier` would refuse the group.
+
+        That function offers a backend no other way in before 2.14. `==` and `in` tell the truth.
+        """
         return other not in (_NAME, "gloo")
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:

@@ -7,7 +7,6 @@ from torch.futures import Future
 
 from bucketline._errors import Error
 
-ANY_SOURCE: int
 COMPILER: str
 LONGEST_TICK: float
 COLLECTIVES: tuple[str, ...]
@@ -42,26 +41,15 @@ def is_on_this_host(local_name: str, /) -> bool: ...
 def interface_address(interface: str, /) -> str | None: ...
 
 @final
-class Request:
-    def __init__(
-        self,
-        *,
-        collective: str,
-        op: str,
-        algorithm: str,
-        compression: str,
-        root: int,
-        lane: int,
-        half: str,
-        as_is: bool = False,
-        is_awaited_soon: bool = False,
-    ) -> None: ...
-
-@final
 class Endpoint:
     def listen_locally(self) -> str: ...
-    def listen_on(self, numeric_host: str, /) -> int: ...
+    def listen_on(self, numeric_host: str, first: int, last: int, /) -> int | None: ...
     def close(self) -> None: ...
+
+@final
+class LivenessProbe:
+    def __init__(self, local_name_or_ip: str, port: int = ..., /) -> None: ...
+    def is_dead(self) -> bool: ...
 
 @final
 class Member:
@@ -93,7 +81,7 @@ class Work:
     def get_future(self) -> Future[list[Tensor]]: ...
 
 @final
-class Endings:
+class CompletionQueue:
     def next(self) -> int | None: ...
 
 def source_of(work: Work, /) -> int: ...
@@ -108,7 +96,7 @@ class Run(Protocol):
     An all-reduce can run as its "first" `half`, and later without `op` as its "second".
     A call that travels `as_is` is never packed by the lossless codec.
     One that `is_awaited_soon` wakes no thread, and starts within 50 ms if nobody waits for it.
-    "send" and "recv" take a `peer` and a `tag`, and "all_to_all" takes the sizes.
+    "send" and "recv" take a `peer` and a `tag`. A "recv" without a `peer` takes any rank's send.
     """
 
     def __call__(
@@ -119,11 +107,11 @@ class Run(Protocol):
         /,
         *,
         residuals: object = None,
-        op: object = "sum",
+        op: str = "sum",
         algorithm: str = "auto",
         compression: str | None = None,
         root: int = 0,
-        peer: object = None,
+        peer: int = ...,
         tag: int = 0,
         output_sizes: Sequence[int] | None = None,
         input_sizes: Sequence[int] | None = None,
@@ -135,8 +123,8 @@ class Run(Protocol):
     ) -> Any: ...
 
 @final
-class Patience:
-    def __init__(self, *, timeout: float, warn_after: float, set_up: float) -> None: ...
+class Timeouts:
+    def __init__(self, *, call: float, warn_after: float, set_up: float) -> None: ...
 
 @final
 class Processors:
@@ -148,27 +136,27 @@ class Dispatcher:
         self,
         endpoint: Endpoint,
         roster: Roster,
-        *,
         processors: Processors,
-        patience: Patience,
+        timeouts: Timeouts,
         during_set_up: Callable[[], None],
     ) -> None: ...
     def entry(
         self,
-        check_options: Callable[..., Request],
         open_gpu: Callable[[int, object], object],
         future_of: Callable[[Work, list[Tensor]], Future[list[Tensor]]],
         /,
     ) -> Run: ...
-    def own_elements(self, request: Request, tensors: object, /) -> list[tuple[int, int]]: ...
+    def own_elements(
+        self, tensors: object, algorithm: str, compression: str | None, /
+    ) -> list[tuple[int, int]]: ...
     def await_gpu(self) -> None: ...
-    def reduce_in_place(self, packs_below: int, /) -> None: ...
+    def reduce_in_place(self, fuses_below: int, /) -> None: ...
     def is_busy(self) -> bool: ...
     def exchange(self, own: str, /) -> list[str]: ...
     def abort(self, reason: str, /) -> None: ...
     def fail(self, error: Error, /) -> None: ...
     def withdraw(self, error: Error, /) -> None: ...
-    def endings(self) -> Endings: ...
+    def completions(self) -> CompletionQueue: ...
     def join(self, relay: Relay, /) -> None: ...
     def set_timeout(self, seconds: float, /) -> None: ...
     def close(self, reason: str | None, /) -> None: ...

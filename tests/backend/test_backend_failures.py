@@ -1,6 +1,7 @@
 """Failures under torch.distributed name the rank. The benchmark measures how soon."""
 
 import functools
+import operator
 import os
 import signal
 import threading
@@ -157,19 +158,28 @@ def _make_and_destroy_groups():
     use_a_group()
     before = _resources()
     groups = [use_a_group() for _ in range(5)]
-    assert _resources() == before
+    # A thread that has been joined stays listed for a moment, and may have been counted before.
+    deadline = time.monotonic() + 60
+    while not all(map(operator.le, _resources(), before)):
+        assert time.monotonic() < deadline, (_resources(), before)
+        time.sleep(0.01)
     with pytest.raises(bucketline.Error, match="closed"):
         groups[0].allreduce(torch.ones(1))
 
-    # Neither waits for the group's timeout of two minutes.
-    start = time.monotonic()
-    blocked = dist.new_group()
-    threading.Timer(0.1, dist.distributed_c10d._abort_process_group, [blocked]).start()
+    def abort_during_the_call():
+        while not blocked.context.is_busy:
+            time.sleep(0.01)
+        dist.distributed_c10d._abort_process_group(blocked)
+
+    # Both would raise CollectiveTimeout if they waited for the group's timeout.
+    blocked, aborter = dist.new_group(), threading.Thread(target=abort_during_the_call)
+    if dist.get_rank() == 0:
+        aborter.start()
     with pytest.raises(bucketline.PeerError, match="aborted"):
         dist.recv(torch.ones(1), group=blocked)
+    aborter.join() if dist.get_rank() == 0 else dist.destroy_process_group(blocked)
     dist.barrier()
     _leave_with_a_receive_pending()
-    assert time.monotonic() - start < 60
 
 
 def test_destroying_a_group_ends_its_calls_and_frees_everything():

@@ -11,7 +11,7 @@ QUICK = """
     all_gather_object_subgroup all_reduce_coalesced_full_group_min all_to_all
     all_to_all_single_unequal_split batch_isend_irecv_gloo_tags broadcast_full_group
     ddp_logging_data_cpu gather_checks get_backend get_future reduce_sum_twice scatter_checks
-    send_recv_any_source sparse_all_reduce_sum
+    new_subgroups_with_group_param send_recv_any_source sparse_all_reduce_sum
 """.split()  # noqa: SIM905
 
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import bucketline
 from bucketline._comm import rendezvous
-from bucketline._comm.rendezvous.caches import cache_sizes
 from bucketline._comm.rendezvous.cores import is_crowded, usable_cores
+from bucketline._comm.rendezvous.machine import cache_sizes
 from bucketline._comm.rendezvous.quotas import read_quotas
 from ranks import run_ranks
 

@@ -1,8 +1,5 @@
 """Process groups that torch's own functions did not make, or that have no working store."""
 
-import gc
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,8 +33,8 @@ def _check_communicator(group):
             comm.all_reduce(tensor)
             assert tensor.tolist() == [comm.world_size] * 3
             # A GPU's lanes meet after set-up.
-            names = list(map(str, range(comm.world_size)))
-            assert comm._context.gpu.exchange(str(comm.rank)) == names
+            texts = ["text" * rank for rank in range(comm.world_size)]
+            assert comm._context.gpu.exchange(texts[comm.rank]) == texts
             comm.barrier()
 
 
@@ -61,32 +58,6 @@ def test_a_group_made_by_hand(kind, ranks):
     run_ranks(ranks, _communicate_and_train, kind)
 
 
-def _listening_ports():
-    own = {path.readlink().name for path in Path("/proc/self/fd").iterdir() if path.exists()}
-    tables = (Path("/proc/self/net", name) for name in ("tcp", "tcp6"))
-    lines = (line for table in tables if table.exists() for line in table.read_text().splitlines())
-    rows = map(str.split, lines)
-    return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
-
-
-def _own_store():
-    group = _by_hand("none")
-    before = _listening_ports()
-    assert before  # Gloo's
-    gc.disable()
-    with bucketline.Communicator(group) as comm:
-        assert _listening_ports() == before
-        texts = ["", "a longer text"]
-        assert comm._context.gpu.exchange(texts[comm.rank]) == texts
-    with pytest.raises(bucketline.MismatchError) as kept:
-        bucketline.Communicator(group, lanes=1 + group.rank())
-    assert _listening_ports() == before, kept
-
-
-def test_a_store_of_our_own_closes_when_set_up_ends_or_fails():
-    run_ranks(2, _own_store)
-
-
 def _bare_backend():
     _check_communicator(_gloo("bare"))
 
@@ -101,11 +72,17 @@ def _mistakes():
         bucketline.attach(DistributedDataParallel(torch.nn.Linear(1, 1)), process_group=alone)
     with pytest.raises(ValueError, match="neither a store nor a backend"):
         bucketline.Communicator(dist.ProcessGroup(dist.get_rank(), 2))
+    group = _by_hand("none")
+    with pytest.raises(bucketline.MismatchError, match="lanes"):
+        bucketline.Communicator(group, lanes=1 + group.rank())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BUCKETLINE_SOCKET_IFNAME", "nowhere0")
-        with pytest.raises(bucketline.Error, match=r"rank 0 cannot open one: .*nowhere0"):
-            bucketline.Communicator(_by_hand("none"))
+        if group.rank() == 1:
+            patch.setenv("BUCKETLINE_SOCKET_IFNAME", "nowhere0")
+        with pytest.raises(bucketline.Error, match="nowhere0 names no interface") as caught:
+            bucketline.Communicator(group)
+        assert group.rank() == 1 or caught.value.ranks == (1,)
+    _check_communicator(group)
 
 
-def test_groups_that_cannot_serve_are_refused():
+def test_groups_that_cannot_serve_are_refused_and_failures_reach_all_without_a_store():
     run_ranks(2, _mistakes)

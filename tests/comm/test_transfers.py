@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bucketline import Communicator
-from bucketline._comm.context import ANY_SOURCE, Context
+from bucketline import Communicator, _core
+from bucketline._comm.context import Context
 from comm.reference import COMPLEX, FLOATS, INTEGERS, whole_numbers
 from ranks import run_ranks
 
@@ -127,10 +127,10 @@ def _from_any_source(transport):
         seen = {1: [], 2: []}
         for _ in range(8):
             received = torch.empty(2)
-            work = context.run("recv", received, peer=ANY_SOURCE, tag=3, async_op=True)
+            work = context.run("recv", received, tag=3, async_op=True)
             work.wait()
-            assert received[0] == context.source_of(work)
-            seen[context.source_of(work)].append(int(received[1]))
+            assert received[0] == _core.source_of(work)
+            seen[_core.source_of(work)].append(int(received[1]))
         assert seen == {1: [0, 1], 2: [0, 1, 2, 3, 4, 5]}
     for number in range((0, 2, 6)[context.rank]):
         if (context.rank, number) == (2, 3):

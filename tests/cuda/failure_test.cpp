@@ -110,8 +110,6 @@ TEST_CASE("bad arguments") {
                       text(words));
     };
     if (rank.index == 0) {
-      refuses({{.lane = 1}, DType::kFloat32, 4}, "lane must be");
-      refuses({{.collective = Collective::kReduce, .root = 2}, DType::kFloat32, 4}, "root must be");
       refuses({{.compression = Compression::kInt8}, DType::kInt32, 4}, "floating-point");
       stand_in::set_capturing(0, true);
       refuses({{}, DType::kFloat32, 4}, "CUDA graph");

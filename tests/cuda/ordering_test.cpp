@@ -70,10 +70,10 @@ TEST_CASE("hot path") {
                     "a lane takes at most 128 MiB");
     REQUIRE_MESSAGE((first.launches == 0 && first.native_collectives == 1),
                     "a lone tensor goes to NCCL as it is");
-    REQUIRE_MESSAGE(spent_on(rank, list).launches == 2, "one launch packs, and one unpacks");
+    REQUIRE_MESSAGE(spent_on(rank, list).launches == 2, "one launch fuses, and one unfuses");
     const Trial average{
         {.op = ReduceOp::kAvg}, DType::kFloat32, 1000, Layout::kList, Flavour::kExact};
-    REQUIRE_MESSAGE(spent_on(rank, average).launches == 2, "packing scales, and unpacking divides");
+    REQUIRE_MESSAGE(spent_on(rank, average).launches == 2, "fusing scales, and unfusing divides");
 
     std::vector<Trial> trials = {lone, list};
     for (const Algorithm algorithm : {kChain, kRing, kTree, kHalvingDoubling, kDirect}) {
@@ -90,7 +90,7 @@ TEST_CASE("hot path") {
 TEST_CASE("a group is reduced where it lies") {
   run_gpu_ranks({.ranks = 4}, [](const Rank& rank) {
     // Returns the launches of NCCL, and our own.
-    const auto average = [&](size_t packs_below) {
+    const auto average = [&](size_t fuses_below) {
       const std::vector<float> own(15000, static_cast<float>(2 * rank.index));
       const DeviceBytes memory(own.size() * sizeof(float));
       auto operation = std::make_shared<Operation>();
@@ -99,7 +99,7 @@ TEST_CASE("a group is reduced where it lies") {
         operation->call.output.append(Span::contiguous(memory.data() + first, 19996));
       }
       operation->stream = rank.stream;
-      rank.gpu.reduce_in_place(packs_below);
+      rank.gpu.reduce_in_place(fuses_below);
       const stand_in::Tally before = stand_in::tally(rank.index);
       cuda::copy_async(memory.data(), own.data(), own.size() * sizeof(float), rank.stream);
       rank.gpu.submit(operation, {});
@@ -115,7 +115,7 @@ TEST_CASE("a group is reduced where it lies") {
                          after.launches - before.launches};
     };
     REQUIRE_MESSAGE((average(19996) == std::vector<size_t>{1, 1}), "one pass divides");
-    REQUIRE_MESSAGE((average(19997) == std::vector<size_t>{1, 2}), "one packs, and one unpacks");
+    REQUIRE_MESSAGE((average(19997) == std::vector<size_t>{1, 2}), "one fuses, and one unfuses");
   });
 }
 

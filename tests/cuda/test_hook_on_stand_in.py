@@ -175,7 +175,7 @@ def _plain_wrap(comm):
     hook = bucketline.state_of(ddp)._hook
     network = hook.tuner.profile.network
     assert (set(network.curves), network.device) == ({"nccl"}, "cuda") and network.copy_per_byte
-    hook.context.reduce_in_place(packs_below=0)  # whatever the probe has found on this machine
+    hook.context.reduce_in_place(fuses_below=0)  # whatever the probe has found on this machine
     before = tally()
     _step(ddp, rank)
     groups = len(hook.tuner.plan.groups)

@@ -12,7 +12,7 @@ import torch
 import bucketline
 from bucketline import _core
 from bucketline._comm import rendezvous
-from bucketline._comm.rendezvous.meeting import Meeting
+from bucketline._comm.rendezvous.over_store import StoreRendezvous
 
 RANKS = 5
 CULPRIT = 3
@@ -47,15 +47,20 @@ def expect_failure(step, kind, words, ranks=(CULPRIT,)):
     assert caught.value.ranks == tuple(ranks)
 
 
-def kill_self_at(
-    stage, until=lambda meeting: True, die=lambda: os.kill(os.getpid(), signal.SIGKILL)
-):
+def kill_self_at(stage, until=lambda *_: True, die=lambda: os.kill(os.getpid(), signal.SIGKILL)):
     """Makes this rank die at a stage of its next set-up."""
     owner, name = {
-        "waiting": (Meeting, "raise_known_failure"),
+        "waiting": (StoreRendezvous, "_raise_known_failure"),
         "greeting": (rendezvous, "describe_cores"),
         "locating": (rendezvous, "_locate_ranks"),
         "connecting": (_core, "Dispatcher"),
-        "concluding": (Meeting, "conclude"),
+        "concluding": (StoreRendezvous, "connect"),
     }[stage]
-    setattr(owner, name, lambda first=None, *_, **__: until(first) and die())
+    original = getattr(owner, name)
+
+    def instead(*arguments):
+        if stage == "concluding":
+            kept = arguments[1](lambda: None)  # noqa: F841, as its connections must stay open
+        return die() if until(*arguments[:1]) else original(*arguments)
+
+    setattr(owner, name, instead)

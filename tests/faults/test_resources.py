@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import Communicator, Error
+from bucketline._comm import rendezvous
 from bucketline._comm.context import Context, Relay
 from ranks import run_ranks
 
@@ -119,11 +120,26 @@ def _limited(kind, limit):
         resource.setrlimit(kind, before)
 
 
+def _with_a_low_soft_limit():
+    Communicator().close()
+    with _limited(resource.RLIMIT_NOFILE, _held()[0] + 4), contextlib.ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(Communicator(transport="tcp", lanes=4)).barrier()
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    Communicator().close()
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == before
+
+
+def test_the_soft_limit_on_descriptors_is_raised_only_where_needed():
+    run_ranks(3, _with_a_low_soft_limit)
+
+
 def _short_of(kind):
+    rendezvous._allow_descriptors = lambda count: None  # as if the hard limit were as low
     Communicator().close()
     failures = 0
-    # Enough for more and more of the set-up, until it succeeds.
-    for spare in itertools.count(2):
+    # Enough to arrive, and then for more and more of the set-up, until it succeeds.
+    for spare in itertools.count(3):
         if kind == resource.RLIMIT_NOFILE:
             limit = max(int(entry.name) for entry in Path("/proc/self/fd").iterdir()) + spare
         else:

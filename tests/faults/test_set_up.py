@@ -16,8 +16,6 @@ from fault_cases import expect_failure, kill_self_at
 from bench.harness.cluster import Cluster
 from bucketline import CollectiveTimeout, Communicator, PeerError, _core
 from bucketline._comm import rendezvous
-from bucketline._comm.rendezvous import lifelines
-from bucketline._comm.rendezvous.meeting import Meeting
 from bucketline._microbenchmark.job import group_over
 from namespaces import needs_namespaces
 from ranks import run_ranks
@@ -46,7 +44,7 @@ def _change_size():
     rank = dist.get_rank()
     for size in (2, 3, 4, 2, 4, 4, 1, 3):
         if rank == 0:
-            time.sleep(0.2)  # so that the others find the last meeting first
+            time.sleep(0.2)  # so that the others find the last attempt first
         if rank < size:
             assert _sum_of_ones(group_over(_store(), "job", rank, size), timeout=20) == size
         dist.barrier()
@@ -115,8 +113,8 @@ def _killed_before_all_have_come(victim):
     _store().set("named", "")
 
 
-def _has_two_entries(meeting):
-    return _store().check([meeting._entry_key(0), meeting._entry_key(1)])
+def _has_two_entries(attempt):
+    return _store().check([attempt._entry(0), attempt._entry(1)])
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -171,7 +169,9 @@ def _suspend_both(owner, name):
 
 
 def _suspended(stage):
-    _suspend_both(*{"meeting": (Meeting, "conclude"), "connecting": (_core, "Dispatcher")}[stage])
+    _suspend_both(
+        *{"meeting": (rendezvous, "describe_cores"), "connecting": (_core, "Dispatcher")}[stage]
+    )
 
 
 @pytest.mark.parametrize("stage", ["meeting", "connecting"])
@@ -179,20 +179,22 @@ def test_time_spent_suspended_does_not_count(stage):
     run_ranks(2, _suspended, stage)
 
 
-def test_strangers_at_the_lifelines_are_not_taken_for_ranks():
-    store = dist.HashStore()
-    hub = lifelines.Hub(store, 3)
-    spokes = [lifelines.Spoke(store, rank) for rank in (1, 2)]
-    strangers = [socket.socket(socket.AF_UNIX) for _ in range(60)]
-    for number, stranger in enumerate(strangers):
-        stranger.connect(hub._listeners[0].getsockname())
-        stranger.send(b"guess 1;" if number % 2 else b"")
-    assert [end.lost_ranks() for end in (hub, hub, *spokes)] == [[]] * 4
-    for each in (*strangers, spokes[1]):
-        each.close()
-    assert hub.lost_ranks() == [2]
-    hub.close()
-    assert spokes[0].lost_ranks() == [0]
+@pytest.mark.parametrize("over_tcp", [False, True])
+def test_a_probe_takes_only_a_closed_listener_for_a_death(over_tcp):
+    endpoint = _core.Endpoint()
+    address = ("127.0.0.1", endpoint.listen_on("127.0.0.1", 0, 0))
+    address = address if over_tcp else (endpoint.listen_locally(),)
+    probe = _core.LivenessProbe(*address)
+    assert not any(probe.is_dead() for _ in range(10))
+    endpoint.close()
+    assert any(probe.is_dead() or time.sleep(0.01) for _ in range(3000))
+
+
+def test_a_port_that_has_always_refused_may_be_a_firewalls_doing():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        probe = _core.LivenessProbe(*closed.getsockname())
+        assert not any(probe.is_dead() for _ in range(10))
 
 
 class _CountingStore(dist.Store):

@@ -77,14 +77,17 @@ def _disagree(views, delays):
 
 
 def _disagreements():
-    agreement._HEARING_SECONDS = 30
+    agreement._SECONDS_FOR_LATECOMERS = 30
     halves, most = [[0, 3], [1, 2], [1, 2], [0, 3]], [[0, 1, 2, 3]] * 3
-    for delays in ([0, 0.2, 0, 1], [0, 0, 1, 1]):
-        assert _disagree(halves, delays) is not None
-    # Whichever pair is complete first may go on.
-    assert _disagree(halves, [0, 1, 1, 0]) is None or dist.get_rank() in (1, 2)
+    for delays in ([0] * 4, [0, 0.1, 0, 0.3], [0, 0.3, 0.3, 0]):
+        assert _disagree(halves, delays) is None
+        assert _disagree([[0, 1, 3], [0, 1, 2], [0, 1, 2], [0, 1, 3]], delays) == (0, 1, 2, 3)
     assert _disagree([*most, [0, 1, 3]], [0] * 4) == (3,)
     assert _disagree([[0, 1], *most], [0, 0.2, 0, 0]) == (0,)
+    # Nobody takes the part of rank 0, and the others wait for it in vain.
+    agreement._SECONDS_FOR_LATECOMERS = 0.2
+    leaderless = _disagree([[1], [0, 1], [0, 2], [1]], [0] * 4)
+    assert leaderless == ((1, 2) if dist.get_rank() in (1, 2) else None)
 
 
 def test_ranks_that_disagree_on_the_members_are_told_before_the_timeout():
@@ -97,7 +100,7 @@ def _late_with_other_members():
         dist.barrier(dist.new_group([0, 1]))
     dist.barrier()
     if rank == 2:
-        with pytest.raises(MismatchError, match=r"\[0, 1\] on rank 0; \[0, 1, 2\] on rank 2"):
+        with pytest.raises(MismatchError, match=r"\[0, 1, 2\] on rank 2; \[0, 1\] on ranks 0, 1"):
             dist.new_group([0, 1, 2])
 
 
@@ -107,6 +110,7 @@ def test_a_rank_is_told_if_its_group_has_formed_without_it():
 
 def _under_gloo():
     """Gloo connects by position, so it takes rank 2 for rank 1."""
+    agreement._SECONDS_FOR_LATECOMERS = 0.2
     rank = dist.get_rank()
     group = dist.new_group([0, 2] if rank else [0, 1])
     if rank != 1:

@@ -38,9 +38,9 @@ def _visit_own_listeners(stack):
         visit(socket.AF_UNIX, f"\0{name}")
         return name
 
-    def listen_on_visited(endpoint, host):
+    def listen_on_visited(endpoint, host, *ports):
         assert host == "127.0.0.1"
-        port = listen_on(endpoint, host)
+        port = listen_on(endpoint, host, *ports)
         visit(socket.AF_INET, (host, port))
         return port
 
@@ -80,7 +80,7 @@ def _unreachable():
         closed.bind(("127.0.0.1", 0))
         port = [closed.getsockname()[1]]
         if dist.get_rank() == 0:
-            _core.Endpoint.listen_on = lambda endpoint, host: port[0]
+            _core.Endpoint.listen_on = lambda *_: port[0]
         dist.broadcast_object_list(port)
         with pytest.raises(PeerError, match=f"connect to rank 0 .* at 127.0.0.1:{port[0]}"):
             Communicator(transport="tcp")
@@ -99,6 +99,43 @@ def _unknown_interface():
 
 def test_an_unknown_interface_is_named_on_every_rank():
     run_ranks(2, _unknown_interface)
+
+
+def _on_given_ports():
+    def use(ports, transport="tcp"):
+        os.environ["BUCKETLINE_PORTS"] = ports
+        return Communicator(transport=transport)
+
+    for malformed in ("29600", "2-1", "0-9", "1-65536", "a-b", "1-2,4-5"):
+        with pytest.raises(Error, match=f"BUCKETLINE_PORTS={malformed} is malformed"):
+            use(malformed, "shm")
+
+    # Bound like a listener's, so that ranks may listen there and the kernel hands out neither.
+    while True:
+        held = [socket.socket(), socket.socket()]
+        for each in held:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held[0].bind(("127.0.0.1", 0))
+        with contextlib.suppress(OSError, OverflowError):
+            held[1].bind(("127.0.0.1", held[0].getsockname()[1] + 1))
+            break
+    dist.broadcast_object_list(first := [held[0].getsockname()[1]])
+    both = f"{first[0]}-{first[0] + 1}"
+    with use(both) as comm, use(both) as second:
+        for each in (comm, second):
+            assert {at.port for at in each._context.locations} == {first[0], first[0] + 1}
+            each.barrier()
+    with pytest.raises(Error, match=r"every port of .* is taken on 127.0.0.1: .* too small"):
+        use(f"{first[0]}-{first[0]}")
+    dist.barrier()
+    if dist.get_rank() == 0:
+        held[1].listen()
+    with pytest.raises(Error, match=f"every port of BUCKETLINE_PORTS={both} is taken"):
+        use(both)
+
+
+def test_ranks_listen_only_on_the_ports_that_they_are_given():
+    run_ranks(2, _on_given_ports)
 
 
 def _two_jobs():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from bucketline import CollectiveTimeout, Communicator, MismatchError, PeerError
-from bucketline._comm.context import ANY_SOURCE, Context, Relay
+from bucketline._comm.context import Context, Relay
 from ranks import run_ranks
 
 
@@ -111,7 +111,7 @@ def _killed_in_a_subgroup():
         dist.group.WORLD.get_group_store().wait(["told"])
         return
     _fails(PeerError, words + "rank 3", (3,), world.run, "recv", tensor, peer=2)
-    _fails(PeerError, words + "any rank", (3,), anyone.run, "recv", tensor, peer=ANY_SOURCE)
+    _fails(PeerError, words + "any rank", (3,), anyone.run, "recv", tensor)
     without.run("all_reduce", tensor)
     assert (tensor == 2).all()
     dist.group.WORLD.get_group_store().set("told", "")

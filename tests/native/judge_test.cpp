@@ -101,9 +101,10 @@ TEST_CASE("a stall warns after a minute and fails at the timeout") {
     Court court;
     court.sit(601, all_but(2, answers ? std::optional(kAbsent) : std::nullopt));
     court.expect(FailureKind::kTimeout, {2}, answers ? "has not made the call" : "does not answer");
-    REQUIRE((court.time > 600 && court.warnings.size() == 1));
-    REQUIRE_MESSAGE(court.warnings[0].starts_with("60 rank 0 has waited 60 s"), court.warnings[0]);
-    REQUIRE(court.warnings[0].find("rank 2 (on bee)") != std::string::npos);
+    REQUIRE((court.time > 600 && court.warnings.size() == (answers ? 1 : 2)));
+    const std::string& warning = court.warnings.back();
+    REQUIRE_MESSAGE(warning.starts_with("60 rank 0 has waited 60 s"), warning);
+    REQUIRE(warning.find("rank 2 (on bee)") != std::string::npos);
   }
   Court alone;
   alone.sit(601, [](int) { return std::nullopt; });
@@ -113,6 +114,19 @@ TEST_CASE("a stall warns after a minute and fails at the timeout") {
   blocked.lanes[0].wait_on(4);
   blocked.sit(603, all_but(0, kInCall));
   blocked.expect(FailureKind::kTimeout, {4}, "no data moves between rank 4 (on cat) and rank 0");
+}
+
+TEST_CASE("a silent rank is named within 15 s each time, and may come back") {
+  Court court;
+  for (const size_t outages : {1, 2}) {
+    court.sit(15, all_but(4, std::nullopt));
+    REQUIRE(court.warnings.size() == outages);
+    REQUIRE(court.warnings.back().find("rank 4 (on cat) does not answer") != std::string::npos);
+    court.sit(30, all_but(4, std::nullopt));
+    court.judge.hear(4, {Report::Reason::kAnswer, {kInCall, {}}});
+    court.lanes[0].moved();
+    REQUIRE((!court.failure && court.warnings.size() == outages));
+  }
 }
 
 std::optional<LaneView> only_rank_1(int rank) {
@@ -136,7 +150,7 @@ TEST_CASE("a host that is cut off blames its own ranks") {
   broken.expect(FailureKind::kPeer, {0, 1}, "cut off");
 
   Court told;
-  told.judge.overhear({FailureKind::kTimeout, "rank 4 does not answer", {4}});
+  told.judge.hear_relayed({FailureKind::kTimeout, "rank 4 does not answer", {4}});
   told.sit(1, only_rank_1);
   told.expect(FailureKind::kTimeout, {0, 1}, "cut off");
 
@@ -161,7 +175,7 @@ TEST_CASE("a host that is not cut off blames the silent ranks") {
     court.judge.note_own_link(is_down);
     court.sit(601, only_rank_1);
     court.expect(FailureKind::kTimeout, is_down ? std::vector{0, 1} : std::vector{2, 3, 4},
-                 is_down ? "the link is down" : "do not answer");
+                 is_down ? "the link is down" : "it may be ranks 0, 1 (on ant) that are cut off");
   }
 }
 
@@ -169,7 +183,7 @@ TEST_CASE("a rank that died earlier is not named again") {
   Court told;
   told.lanes[0].finish();
   told.judge.lose(2);
-  told.judge.overhear({FailureKind::kPeer, "ranks 2, 7 died", {2, 7}});
+  told.judge.hear_relayed({FailureKind::kPeer, "ranks 2, 7 died", {2, 7}});
   told.sit(1, all_but(2, std::nullopt));
   told.expect(FailureKind::kPeer, {2}, "rank 2 (on bee) died");
 

@@ -25,7 +25,7 @@ inline void run_ranks(const Job& job, const std::function<void(Communicator&, in
   for (size_t rank = 0; rank < size; ++rank) {
     roster.members.push_back({text("host", job.hosts[rank]), job.hosts[rank],
                               endpoints[rank].listen_locally(), "127.0.0.1",
-                              endpoints[rank].listen_on("127.0.0.1")});
+                              endpoints[rank].listen_on("127.0.0.1").value_or(0)});
   }
   std::vector<std::exception_ptr> errors(size);
   std::vector<std::thread> threads;

@@ -59,7 +59,7 @@ bool Transfers::advance(std::vector<Operation*>& ended) {
     } catch (const ChannelFault& fault) {
       monitor_.suspect(fault.peer, fault.what());
     } catch (const Error& mismatch) {
-      monitor_.pronounce(mismatch.failure());
+      monitor_.announce(mismatch.failure());
     }
   }
   std::erase_if(busy_, [](const PeerTransfers* peer) { return peer->is_idle(); });

@@ -15,24 +15,32 @@ Descriptor open_socket(int family) {
   return {socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"};
 }
 
-void Endpoint::add_listener(const Address& address) {
+bool Endpoint::add_listener(const Address& address) {
   Descriptor listener = open_socket(address.family());
+  // The connections of an earlier group may still have the port.
+  const int on = 1;
+  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   if (bind(listener.get(), address.get(), address.length()) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
+    if (errno == EADDRINUSE) return false;
     throw_system_error("listen on " + address.label());
   }
   listeners_.push_back(std::move(listener));
+  return true;
 }
 
 std::string Endpoint::listen_locally() {
   std::random_device random;
-  std::string name = text("bucketline-", std::hex, random(), random(), random(), random());
-  add_listener(Address::local(name));
-  return name;
+  while (true) {
+    std::string name = text("bucketline-", std::hex, random(), random(), random(), random());
+    if (add_listener(Address::local(name))) return name;
+  }
 }
 
-int Endpoint::listen_on(const std::string& numeric_host) {
-  add_listener(Address::tcp(numeric_host, 0));
+std::optional<int> Endpoint::listen_on(const std::string& numeric_host, int first, int last) {
+  for (int port = first; !add_listener(Address::tcp(numeric_host, port)); ++port) {
+    if (port >= last) return std::nullopt;
+  }
   // Both families keep the port in the same place.
   sockaddr_in6 bound{};
   socklen_t length = sizeof bound;

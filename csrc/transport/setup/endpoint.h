@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,14 +17,16 @@ class Endpoint {
 
   // Returns a fresh name under which the ranks of this host can connect.
   std::string listen_locally();
-  // Returns the port.
-  int listen_on(const std::string& numeric_host);
+  // Takes the first free port from `first` to `last`, and returns it, or nothing if all are taken.
+  // With zeros, the kernel chooses the port.
+  std::optional<int> listen_on(const std::string& numeric_host, int first = 0, int last = 0);
 
   const std::vector<Descriptor>& listeners() const { return listeners_; }
   void close() { listeners_.clear(); }
 
  private:
-  void add_listener(const Address& address);
+  // False if the address is taken.
+  bool add_listener(const Address& address);
 
   std::vector<Descriptor> listeners_;
 };

@@ -14,8 +14,8 @@ static_assert(std::endian::native == std::endian::little, "the wire formats are 
 
 constexpr size_t kMostDescriptors = 2;
 
-struct Parcel {
-  Parcel(void* data, size_t bytes) : part{data, bytes} {
+struct SocketMessage {
+  SocketMessage(void* data, size_t bytes) : part{data, bytes} {
     message.msg_iov = &part;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
@@ -48,25 +48,25 @@ std::optional<Hello> parse_hello(std::span<const std::byte> bytes, const Secret&
 }
 
 bool send_hello(const Descriptor& socket, const Hello& hello, std::span<const int> descriptors) {
-  Parcel parcel(const_cast<Hello*>(&hello), sizeof hello);
-  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  SocketMessage buffers(const_cast<Hello*>(&hello), sizeof hello);
+  cmsghdr* header = CMSG_FIRSTHDR(&buffers.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
-  parcel.message.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes());
+  buffers.message.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes());
   if (!descriptors.empty()) {
     std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
   }
   // A fresh socket always has room for this much.
-  return std::cmp_equal(sendmsg(socket.get(), &parcel.message, MSG_NOSIGNAL), sizeof hello);
+  return std::cmp_equal(sendmsg(socket.get(), &buffers.message, MSG_NOSIGNAL), sizeof hello);
 }
 
 HelloReader::State HelloReader::read(const Descriptor& socket) {
-  Parcel parcel(bytes_.data() + arrived_, bytes_.size() - arrived_);
-  const ssize_t count = recvmsg(socket.get(), &parcel.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  SocketMessage buffers(bytes_.data() + arrived_, bytes_.size() - arrived_);
+  const ssize_t count = recvmsg(socket.get(), &buffers.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return State::kIncomplete;
   if (count <= 0) return State::kClosed;
-  const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  const cmsghdr* header = CMSG_FIRSTHDR(&buffers.message);
   if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
     std::array<int, kMostDescriptors> numbers{};
     const size_t received = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);

@@ -16,8 +16,8 @@
 namespace bucketline {
 namespace {
 
-// Callers that have not shown the secret yet. Beyond this many the oldest is dropped; if that was a
-// rank, it dials again.
+// Callers that have not shown the secret yet. Beyond this many, and a LivenessProbe for each rank,
+// the oldest is dropped. If that was a rank, it dials again.
 constexpr size_t kMostCallers = 256;
 constexpr int kMostAttempts = 100;
 constexpr double kRedialDelay = 0.02;
@@ -229,7 +229,7 @@ class Connector {
       if (socket >= 0) {
         Caller caller{{socket, ""}, {}};
         if (!advance(caller)) callers_.push_back(std::move(caller));
-        if (callers_.size() > kMostCallers) callers_.pop_front();
+        if (callers_.size() > kMostCallers + roster_.members.size()) callers_.pop_front();
       } else if (errno != EMFILE && errno != ENFILE && errno != ENOMEM && errno != ENOBUFS) {
         return;
       } else if (callers_.empty()) {
@@ -263,10 +263,9 @@ class Connector {
 
 }  // namespace
 
-Mesh connect_mesh(Endpoint& endpoint, const Roster& roster, size_t slot_bytes, double timeout,
+Mesh connect_mesh(const Endpoint& endpoint, const Roster& roster, size_t slot_bytes, double timeout,
                   const WaitCheck& check) {
-  const Endpoint listening = std::move(endpoint);
-  return Connector(listening, roster, slot_bytes).run(timeout, check);
+  return Connector(endpoint, roster, slot_bytes).run(timeout, check);
 }
 
 }  // namespace bucketline

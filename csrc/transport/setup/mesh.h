@@ -46,8 +46,8 @@ struct Mesh {
   std::shared_ptr<WireBytes> wire_bytes = std::make_shared<WireBytes>();  // to other hosts
 };
 
-// Dials every lower rank while it admits every higher one, then stops listening.
-Mesh connect_mesh(Endpoint& endpoint, const Roster& roster, size_t slot_bytes, double timeout,
+// Dials every lower rank while it admits every higher one.
+Mesh connect_mesh(const Endpoint& endpoint, const Roster& roster, size_t slot_bytes, double timeout,
                   const WaitCheck& check);
 
 }  // namespace bucketline

@@ -6,16 +6,17 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
+from bucketline import _options
 from bucketline._backend import sparse, versions
 from bucketline._backend.tensors import are_even_shares, by_rank, movable, only, private_copies
 from bucketline._backend.work import Results, Work
-from bucketline._comm.context import ANY_SOURCE, Context, Relay
+from bucketline._comm.context import Context, Relay
 from bucketline._errors import CollectiveTimeout, Error
 
 Tensor = torch.Tensor
@@ -28,11 +29,7 @@ STARTED: ContextVar[list[Work] | None] = ContextVar("started", default=None)
 
 _RELAY = Relay()  # lets the groups of a process agree on who failed
 _NO_TIME, _SHORTEST_TIME = timedelta(0), timedelta(milliseconds=1)
-_LATER = SimpleNamespace(asyncOp=True, timeout=_NO_TIME)  # the options of a send or receive
-_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
-# The core checks options once for each object that it sees, so equal ops must be one object.
-_OPS = {op.value: op for op in dist.ReduceOp.RedOpType.__members__.values()}
-_SUM = _OPS[dist.ReduceOp.SUM.value]
+_OPS = {getattr(dist.ReduceOp, name).value: op for op, name in _options.TORCH_OP_NAMES.items()}
 
 
 class Backend(versions.TorchBackend):  # type: ignore[misc]
@@ -52,7 +49,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
             dist.ProcessGroup(store, rank, self._size),
             lanes=1,
             transport="auto",
-            timeout=timeout,
+            timeout=_options.check_timeout(timeout),
             job_ranks=job_ranks,
             relay=_RELAY,
         )
@@ -69,7 +66,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         return self._collectives
 
     def set_timeout(self, timeout: timedelta | float) -> None:
-        self.context.set_timeout(timeout)
+        self.context.set_timeout(_options.check_timeout(timeout))
         self.options._timeout = timedelta(seconds=self.context.timeout)
 
     def split(self, store: dist.Store, ranks: Sequence[int], opts: Options) -> "Backend | None":
@@ -95,7 +92,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         op, _ = _reduction(opts, tensors, in_place=True)
         if not data.is_sparse:
             return self._work(tensors, self._run(opts, "all_reduce", data, op=op))
-        if op is not _SUM:
+        if op != "sum":
             raise ValueError(f"sparse tensors can only be summed; got {op}")
         sparse.all_reduce(data, self._size, partial(self._run, _blocking(), "all_gather"))
         return self._work(tensors)
@@ -212,13 +209,16 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
         self._run(_blocking(max(opts.timeout, _SHORTEST_TIME) if is_timed else _NO_TIME), "barrier")
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._work(tensors, self._run(_LATER, "send", only(tensors), peer=peer, tag=tag))
+        part = self.context.run("send", movable(only(tensors)), peer=peer, tag=tag, async_op=True)
+        return self._work(tensors, part)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._work(tensors, self._run(_LATER, "recv", only(tensors), peer=peer, tag=tag))
+        part = self.context.run("recv", movable(only(tensors)), peer=peer, tag=tag, async_op=True)
+        return self._work(tensors, part)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self.recv(tensors, cast(int, ANY_SOURCE), tag)
+        part = self.context.run("recv", movable(only(tensors)), tag=tag, async_op=True)
+        return self._work(tensors, part)
 
     @versions.untraced
     def start_coalescing(self, device: object = None) -> None:
@@ -257,7 +257,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
                     raise
                 # Torch allows inputs that overlap, as in scatter([t] * n). Nothing was sent yet.
                 part = run(call, output, private_copies(input), async_op=is_async, **more)
-            self._collectives += opts is not _LATER
+            self._collectives += 1
             return part.wait(opts.timeout) if has_timeout else part
         except CollectiveTimeout as error:
             if has_timeout:
@@ -269,12 +269,11 @@ def _blocking(timeout: timedelta = _NO_TIME) -> Options:
     return SimpleNamespace(asyncOp=False, timeout=timeout)
 
 
-def _reduction(opts: Options, tensors: Tensors, *, in_place: bool) -> tuple[object, Tensors]:
+def _reduction(opts: Options, tensors: Tensors, *, in_place: bool) -> tuple[str, Tensors]:
     """The core's op and its operands. PREMUL_SUM is a sum of scaled tensors."""
     op = opts.reduceOp
-    kind = op.op.value
-    if kind != _PREMUL_SUM:
-        return _OPS[kind], tensors
+    if (name := _OPS.get(op.op.value)) is not None:
+        return name, tensors
     _, factor = op.__getstate__()
     scale = Tensor.mul_ if in_place else Tensor.mul
-    return _SUM, [scale(tensor.detach(), float(factor)) for tensor in tensors]
+    return "sum", [scale(tensor.detach(), float(factor)) for tensor in tensors]

@@ -102,49 +102,36 @@ class Group(_Shell):
         return f"<{NAME} process group: rank {self.rank()} of {self.size()}>"
 
 
-def _are_tensors(values: Any) -> bool:
-    if type(values) is not list:
-        return False
-    for value in values:  # noqa: SIM110, as a generator is slower
-        if type(value) not in _PLAIN_TENSORS or not value.is_cpu:
+def _are_plain(values: Sequence[Any]) -> bool:
+    """Whether torch would have nothing to convert or unwrap."""
+    for value in values:
+        if type(value) in _PLAIN_TENSORS:
+            if not value.is_cpu:
+                return False
+        elif type(value) is not int and not (type(value) is list and _are_plain(value)):
             return False
     return True
-
-
-# For each type in the Backend's signatures: whether torch would have nothing to convert or unwrap.
-_IS_PLAIN: dict[object, Callable[[Any], bool]] = {
-    torch.Tensor: lambda value: type(value) in _PLAIN_TENSORS and value.is_cpu,
-    list[torch.Tensor]: _are_tensors,
-    list[list[torch.Tensor]]: lambda values: (
-        type(values) is list and all(map(_are_tensors, values))
-    ),
-    int: lambda value: type(value) is int,
-    list[int]: lambda values: type(values) is list and {*map(type, values)} <= {int},
-    bool: lambda value: False,  # only in `monitored_barrier`, whose signatures differ
-    Any: lambda value: hasattr(type(value), "asyncOp"),
-}
 
 
 def _method(name: str) -> Callable[..., Any]:
     """Skips the dispatcher, which costs more than a small call, unless the call needs it."""
     run = versions.untraced(getattr(Backend, name))
-    checks = [_IS_PLAIN[kind] for key, kind in run.__annotations__.items() if key != "return"]
+    count, has_options = run.__code__.co_argcount - 1, "opts" in run.__annotations__
 
     @versions.untraced
     def method(self: Group, *values: Any, **named: Any) -> Any:
-        if "opts" in named and len(values) == len(checks) - 1:
+        if "opts" in named and len(values) == count - 1:
             values += (named.pop("opts"),)
         if (
-            len(values) == len(checks)
+            len(values) == count
             and not named
+            # Torch's short forms, such as broadcast(tensor, root), end with something else.
+            and (not has_options or hasattr(type(values[-1]), "asyncOp"))
+            and _are_plain(values[:-1] if has_options else values)
             and not is_intercepting()
             and not versions.graphs_may_await_calls()
         ):
-            for is_plain, value in zip(checks, values):  # noqa: B905, as the keyword is slow
-                if not is_plain(value):
-                    break
-            else:
-                return run(self.backend, *values)
+            return run(self.backend, *values)
         return dispatch.call(self._twin, name, values, named)
 
     return method

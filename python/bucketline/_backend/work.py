@@ -43,13 +43,6 @@ class Work(dist.Work):
     @untraced
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """No `timeout`, or torch's zero, leaves it to the group's."""
-        if self._parts:
-            self._await_parts(timeout)
-        if self.registered is not None:
-            self.registered.synchronize()  # takes it off the list
-        return True
-
-    def _await_parts(self, timeout: timedelta | float | None) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         deadline = time.monotonic() + seconds if seconds and seconds > 0 else None
         try:
@@ -59,6 +52,9 @@ class Work(dist.Work):
             # As with Gloo, the future is done afterwards, and its callbacks have run.
             if self._after_callbacks and self._has_ended() and not is_in_callback():
                 self._after_callbacks.wait()
+        if self.registered is not None:
+            self.registered.synchronize()  # takes it off the list
+        return True
 
     def is_completed(self) -> bool:
         """As with Gloo, a call that failed is complete too, and `wait` raises."""
@@ -89,7 +85,7 @@ class Work(dist.Work):
         if not self._parts:
             raise RuntimeError("only a receive has a source rank")
         self.wait()
-        return Context.source_of(self._parts[0])
+        return _core.source_of(self._parts[0])
 
     source_rank = _source_rank
 

@@ -6,13 +6,15 @@ from types import TracebackType
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from bucketline import _options
 from bucketline._comm.context import Context, Tensors, Work, refuse_closed
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
-_LISTS = (list, tuple)
+_OP_NAMES = {getattr(dist.ReduceOp, name): op for op, name in _options.TORCH_OP_NAMES.items()}
 
 
 class Communicator:
@@ -38,11 +40,13 @@ class Communicator:
     ) -> None:
         self._context = Context(
             process_group,
-            lanes=lanes,
-            transport=transport,
-            gpu_transport=gpu_transport,
-            lossless=lossless,
-            timeout=timeout,
+            lanes=_options.check_integer("lanes", lanes, 1, _options.MAX_LANES),
+            transport=_options.check_choice("transport", transport, _options.TRANSPORTS),
+            gpu_transport=_options.check_choice(
+                "gpu_transport", gpu_transport, _options.GPU_TRANSPORTS
+            ),
+            lossless=_options.check_lossless(lossless),
+            timeout=None if timeout is None else _options.check_timeout(timeout),
         )
         self._run = self._context.run  # a small all-reduce would feel the second lookup
 
@@ -68,13 +72,13 @@ class Communicator:
         work = self._run(
             "all_reduce",
             tensors,
-            op=op,
+            op=op if type(op) is str else _name_of(op),
             algorithm=algorithm,
             compression=compression,
             lane=lane,
             async_op=async_op,
         )
-        if isinstance(tensors, _LISTS):
+        if type(tensors) is not Tensor and not isinstance(tensors, Tensor):  # the first is quicker
             increment_version(tensors)
         return work
 
@@ -103,6 +107,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Leaves the reduction on the root. The other ranks' tensors stay as they are."""
+        op = _name_of(op)
         return self._run(
             "reduce", tensors, root=root, op=op, algorithm=algorithm, lane=lane, async_op=async_op
         )
@@ -118,6 +123,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Reduces `input`, and leaves share r of the result in rank r's `output`."""
+        op = _name_of(op)
         work = self._run(
             "reduce_scatter",
             output,
@@ -196,7 +202,7 @@ class Communicator:
             lane=lane,
             async_op=async_op,
         )
-        if isinstance(output, _LISTS):
+        if not isinstance(output, Tensor):
             increment_version(output)
         return work
 
@@ -243,3 +249,9 @@ class Communicator:
     def _close(self, cause: BaseException | None) -> None:
         self._run = refuse_closed
         self._context.close(cause)
+
+
+def _name_of(op: Any) -> Any:
+    """Of one of torch's ops. The core checks whatever else it is."""
+    kind = getattr(op, "op", op)  # a ReduceOp wraps its kind
+    return _OP_NAMES.get(kind, str(kind)) if type(kind) is dist.ReduceOp.RedOpType else op

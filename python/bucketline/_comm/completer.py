@@ -29,8 +29,8 @@ class Completer:
     ranks. But one that falls asleep may be waiting for the next, as Gloo allows.
     """
 
-    def __init__(self, endings: _core.Endings) -> None:
-        self._endings = endings
+    def __init__(self, completions: _core.CompletionQueue) -> None:
+        self._completions = completions
         self._tickets = itertools.count(1)
         self._watched: dict[int, tuple[_core.Work, Callback]] = {}
         self._servers: list[threading.Thread] = []  # only the newest takes further calls
@@ -82,7 +82,7 @@ class Completer:
     def _serve(self) -> None:
         thread = threading.current_thread()
         clock = time.pthread_getcpuclockid(threading.get_ident())
-        while thread is self._servers[-1] and (ticket := self._endings.next()) is not None:
+        while thread is self._servers[-1] and (ticket := self._completions.next()) is not None:
             self._calling_back[thread] = clock
             try:
                 _finish(*self._watched.pop(ticket))

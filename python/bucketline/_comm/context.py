@@ -1,6 +1,5 @@
 """The inner interface to the collectives, on which Communicator and the hook are built."""
 
-import functools
 import sys
 import time
 import weakref
@@ -10,7 +9,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from bucketline import _core, _options
+from bucketline import _core
 from bucketline._comm import rendezvous
 from bucketline._comm.completer import Callback, Completer
 from bucketline._comm.gpu import Gpu
@@ -21,68 +20,59 @@ Tensors = torch.Tensor | Sequence[torch.Tensor]
 Work = _core.Work
 Relay = _core.Relay
 
-# The `peer` of a "recv" that takes the first matching send of any rank.
-ANY_SOURCE = object()
-
 _USUAL_TIMEOUT = 600.0
 _UNATTENDED_TIMEOUT = 20.0
-_TORCH_OPS = {torch_name: op for op, torch_name in _options.TORCH_OP_NAMES.items()}
 
 
 class Context:
     """One rank's connections to the others of a group, which all create theirs together.
 
-    Set-up fails unless all ranks pass equal options, and equal settings to `agree_on`.
-    With `job_ranks`, failures call the ranks by those numbers. Contexts that do so can share a
-    `relay`, through which a rank's death or silence in one of them fails all that have the rank.
+    Its caller has checked the options. Set-up fails unless all ranks pass equal ones, and equal
+    settings to `agree_on`. With `job_ranks`, failures call the ranks by those numbers. Contexts
+    that do so can share a `relay`, through which a rank's death or silence in one of them fails
+    all that have the rank.
     """
 
     def __init__(
         self,
         process_group: object,
         *,
-        lanes: object,
-        transport: object,
-        timeout: object,
-        gpu_transport: object = "auto",
-        lossless: object = "auto",
+        lanes: int,
+        transport: str,
+        timeout: float | None,
+        gpu_transport: str = "auto",
+        lossless: bool | str = "auto",
         agree_on: Mapping[str, object] = {},
         job_ranks: Sequence[int] = (),
         relay: Relay | None = None,
     ) -> None:
-        self.lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
-        transport = _options.check_choice("transport", transport, _options.TRANSPORTS)
-        on_gpu = _options.check_choice("gpu_transport", gpu_transport, _options.GPU_TRANSPORTS)
-        self.lossless = _options.check_lossless(lossless)
-        given = None if timeout is None else _options.check_timeout(timeout)
         group = rendezvous.resolve_group(process_group)
-        self.timeout = seconds = given or _group_timeout(group)
         self.rank, self.world_size = group.rank(), group.size()
-        if len(job_ranks) != self.world_size and (job_ranks or relay is not None):
-            raise ValueError(f"job_ranks must name {self.world_size} ranks; got {job_ranks!r}")
-        settings = {**agree_on, "gpu_transport": on_gpu}
-        connection = rendezvous.connect(
+        self.lanes, self.lossless = lanes, lossless
+        self.timeout = timeout or _group_timeout(group)
+        dispatcher, self.locations, self.shared_cores = rendezvous.connect(
             group,
-            lanes=self.lanes,
+            lanes=lanes,
             transport=transport,
-            lossless=self.lossless,
-            timeout=seconds,
-            settings=settings,
+            lossless=lossless,
+            timeout=self.timeout,
+            settings={**agree_on, "gpu_transport": gpu_transport},
             job_ranks=job_ranks,
         )
-        self.locations = connection.locations
         self.hosts = tuple(location.host for location in self.locations)
-        self.shared_cores = connection.shared_cores
-        dispatcher = connection.dispatcher
         weak = weakref.proxy(dispatcher)  # which holds the GPU's path
         self.gpu = Gpu(
-            self.rank, self.hosts, self.lanes, on_gpu, seconds, lambda own: weak.exchange(own)
+            self.rank,
+            self.hosts,
+            lanes,
+            gpu_transport,
+            self.timeout,
+            lambda own: weak.exchange(own),
         )
-        check_options = functools.partial(_check_options, self.world_size, self.lanes)
         if relay is not None:
             dispatcher.join(relay)
-        self._completer = completer = Completer(dispatcher.endings())
-        self.run: _core.Run = dispatcher.entry(check_options, self.gpu.open, completer.future_of)
+        self._completer = completer = Completer(dispatcher.completions())
+        self.run: _core.Run = dispatcher.entry(self.gpu.open, completer.future_of)
         self._dispatcher: _core.Dispatcher | None = dispatcher
         self._failure_at_close: Error | None = None
         self._finalizer = weakref.finalize(self, _close_unattended, dispatcher, completer)
@@ -104,18 +94,13 @@ class Context:
         """When a finished collective started and ended. A GPU's are not measured."""
         return _core.times_of(work)
 
-    @staticmethod
-    def source_of(work: Work) -> int:
-        """The rank, in the group, from which a finished "recv" has come."""
-        return _core.source_of(work)
-
     def when_done(self, work: Work, callback: Callback) -> None:
         """Calls `callback(failure or None)` once a call on the host has ended, maybe right now."""
         self._completer.when_done(work, callback)
 
-    def set_timeout(self, timeout: object) -> None:
-        self.timeout = _options.check_timeout(timeout)
-        (self._dispatcher or refuse_closed()).set_timeout(self.timeout)
+    def set_timeout(self, seconds: float) -> None:
+        (self._dispatcher or refuse_closed()).set_timeout(seconds)
+        self.timeout = seconds
 
     def favourite_algorithm(self, nbytes: int) -> str:
         """What `auto` takes for an all-reduce on the host."""
@@ -125,21 +110,14 @@ class Context:
         self, tensors: Tensors, algorithm: str, compression: str | None
     ) -> list[tuple[int, int]]:
         """The ranges in which this rank holds results after an all-reduce's first half."""
-        request = _check_options(
-            self.world_size,
-            self.lanes,
-            collective="all_reduce",
-            algorithm=algorithm,
-            compression=compression,
-        )
-        return (self._dispatcher or refuse_closed()).own_elements(request, tensors)
+        return (self._dispatcher or refuse_closed()).own_elements(tensors, algorithm, compression)
 
-    def reduce_in_place(self, packs_below: int) -> None:
+    def reduce_in_place(self, fuses_below: int) -> None:
         """Promises that all ranks cut their all-reduces on the open GPU into the same tensors.
 
-        NCCL then reduces those where they lie, unless they average under `packs_below` bytes.
+        NCCL then reduces those where they lie, unless they average under `fuses_below` bytes.
         """
-        (self._dispatcher or refuse_closed()).reduce_in_place(packs_below)
+        (self._dispatcher or refuse_closed()).reduce_in_place(fuses_below)
 
     def raise_known_failure(self) -> None:
         failure = self._dispatcher.failure() if self._dispatcher else self._failure_at_close
@@ -219,42 +197,4 @@ def _close_unattended(dispatcher: _core.Dispatcher, completer: Completer) -> Non
     dispatcher.shorten_timeout(_UNATTENDED_TIMEOUT)
     _close(
         dispatcher, completer, getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
-    )
-
-
-def _check_options(
-    world_size: int,
-    lanes: int,
-    *,
-    collective: str,
-    op: object = "sum",
-    algorithm: object = "auto",
-    compression: object = None,
-    root: object = 0,
-    peer: object = None,
-    lane: object = 0,
-    half: str = "both",
-    as_is: bool = False,
-    is_awaited_soon: bool = False,
-) -> _core.Request:
-    if type(op) is dist.ReduceOp:  # isinstance() also accepts its members
-        op = op.op  # type: ignore[attr-defined]
-    if isinstance(op, dist.ReduceOp.RedOpType):
-        op = _TORCH_OPS.get(op.name, str(op))
-    algorithm = _options.check_choice("algorithm", algorithm, _options.ALGORITHMS)
-    if collective == "recv" and peer is ANY_SOURCE:
-        other = _core.ANY_SOURCE
-    else:
-        name = {"send": "dst", "recv": "src"}.get(collective, "root")
-        other = _options.check_integer(name, root if name == "root" else peer, 0, world_size - 1)
-    return _core.Request(
-        collective=collective,
-        op=_options.check_choice("op", op, _options.OPS),
-        algorithm=algorithm,
-        compression=_options.check_compression(compression, algorithm) or "none",
-        root=other,
-        lane=_options.check_integer("lane", lane, 0, lanes - 1),
-        half=half,
-        as_is=as_is,
-        is_awaited_soon=is_awaited_soon,
     )

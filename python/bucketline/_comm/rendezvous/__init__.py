@@ -1,11 +1,14 @@
-"""Introduces the ranks of a process group to each other, and connects the native core."""
+"""Has the ranks of a process group exchange their addresses, and connects the native core."""
 
 import contextlib
 import dataclasses
+import glob
 import logging
+import resource
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +16,12 @@ import torch.distributed as dist
 
 import bucketline
 from bucketline import _core
-from bucketline._comm.rendezvous.addresses import propose_address, settle_address
+from bucketline._comm.rendezvous.addresses import Listener, innermost, port_range
 from bucketline._comm.rendezvous.agreement import OPEN_GROUPS, check_settings, list_ranks
-from bucketline._comm.rendezvous.caches import cache_sizes
 from bucketline._comm.rendezvous.cores import describe_cores, is_crowded, usable_cores
-from bucketline._comm.rendezvous.meeting import Meeting
-from bucketline._comm.rendezvous.stores import closing_own_store, store_of
+from bucketline._comm.rendezvous.machine import cache_sizes
+from bucketline._comm.rendezvous.over_group import GroupRendezvous
+from bucketline._comm.rendezvous.over_store import StoreRendezvous
 from bucketline._errors import Error
 
 _log = logging.getLogger("bucketline")
@@ -38,14 +41,6 @@ class Location:
     port: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Connection:
-    dispatcher: _core.Dispatcher
-    locations: tuple[Location, ...]
-    # The cores of the one host, if all data goes through its memory: sending is then their work.
-    shared_cores: float | None
-
-
 def resolve_group(process_group: object) -> dist.ProcessGroup:
     if process_group is None:
         if not dist.is_initialized():
@@ -53,21 +48,27 @@ def resolve_group(process_group: object) -> dist.ProcessGroup:
         process_group = dist.group.WORLD
     if process_group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of process_group")
-    if isinstance(process_group, dist.ProcessGroupGloo):
-        process_group = _group_around(process_group)
+    if isinstance(gloo := process_group, dist.ProcessGroupGloo):  # despite its name, a backend
+        process_group = dist.ProcessGroup(gloo.rank(), gloo.size())  # type: ignore[call-arg]
+        process_group._register_backend(torch.device("cpu"), process_group.BackendType.GLOO, gloo)
     if not isinstance(process_group, dist.ProcessGroup):
         raise TypeError(f"process_group must be a ProcessGroup or None; got {process_group!r}")
     return process_group
 
 
-def _group_around(gloo: dist.ProcessGroupGloo) -> dist.ProcessGroup:
-    """Despite its name, a ProcessGroupGloo is only a backend."""
-    group = dist.ProcessGroup(gloo.rank(), gloo.size())  # type: ignore[call-arg]
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-    return group
+def has_store(group: dist.ProcessGroup) -> bool:
+    """MPI's groups hold a placeholder, and a store written in Python may lack these methods."""
+    if (store := group.get_group_store()) is None:
+        return False
+    if isinstance(innermost(store), dist.TCPStore | dist.FileStore | dist.HashStore):
+        return True
+    try:
+        store.compare_set("bucketline/works", "", "yes")
+        return store.check(["bucketline/works"])
+    except RuntimeError:
+        return False
 
 
-@closing_own_store
 def connect(
     group: dist.ProcessGroup,
     *,
@@ -76,55 +77,52 @@ def connect(
     lossless: bool | str,
     timeout: float,
     settings: Mapping[str, object],
-    job_ranks: Sequence[int] = (),
-) -> Connection:
-    """Every rank of the group calls this, with equal options and `settings`."""
-    set_up_timeout = max(timeout, SHORTEST_SET_UP_SECONDS)
-    rank, store = group.rank(), store_of(group, set_up_timeout)
-    meeting = Meeting(store, rank, group.size(), set_up_timeout, job_ranks or _members_of(group))
-    agreed = {"version": bucketline.__version__, "lanes": lanes, "transport": transport}
-    agreed |= {"lossless": lossless, **settings}
-    endpoint = _core.Endpoint()
-    with contextlib.ExitStack() as stack:
-        stack.callback(meeting.drop_lifelines)
-        stack.callback(endpoint.close)
-        stack.enter_context(meeting.sharing_failures())
-        # On its own, so that ranks with different versions get this far whatever else has changed.
-        meeting.summarize(agreed, check_settings)
-        greeting = {
-            "local_name": endpoint.listen_locally(),
-            "can_share": _core.can_share_memory(),
-            "address": propose_address(store),
-            "cores": describe_cores(),
-            "caches": cache_sizes(),
-        }
-        job = meeting.summarize(greeting, _describe_job)
-        locations = _locate_ranks(meeting, endpoint, rank, job, transport)
-        members = [
-            _core.Member(location.hostname, location.host, name, location.ip, location.port)
-            for location, name in zip(locations, job["local_names"], strict=True)
-        ]
-        insists = lossless if isinstance(lossless, bool) else None
-        dispatcher = _core.Dispatcher(
-            endpoint,
-            _core.Roster(
-                rank, members, job["secret"], lanes, transport != "tcp", job_ranks, insists
-            ),
-            processors=_core.Processors(**job["processors"]),
-            patience=_core.Patience(
-                timeout=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up_timeout
-            ),
-            during_set_up=meeting.raise_known_failure,
+    job_ranks: Sequence[int],
+) -> tuple[_core.Dispatcher, tuple[Location, ...], float | None]:
+    """Every rank of the group calls this, with equal options and `settings`.
+
+    The last result counts the host's cores if all data goes through its memory, since sending is
+    then their work.
+    """
+    rank, set_up = group.rank(), max(timeout, SHORTEST_SET_UP_SECONDS)
+    settings = {"lanes": lanes, "transport": transport, "lossless": lossless, **settings}
+    _allow_descriptors(group.size() * (lanes + 4))
+    store = group.get_group_store() if has_store(group) else None
+    with contextlib.closing(Listener(store)) as listener:
+        rendezvous: StoreRendezvous | GroupRendezvous = (
+            StoreRendezvous(store, group, job_ranks or _members_of(group), listener, set_up)
+            if store is not None
+            else GroupRendezvous(group)
         )
-        try:
-            meeting.conclude()
-        except BaseException:
-            dispatcher.close(None)
-            raise
+        with rendezvous.sharing_failures():
+            rendezvous.arrive()
+            job = rendezvous.summarize(_describe_rank(listener, settings), _describe_job)
+            locations = _locate_ranks(rendezvous, listener, rank, job, transport)
+            members = [
+                _core.Member(location.hostname, location.host, name, location.ip, location.port)
+                for location, name in zip(locations, job["local_names"], strict=True)
+            ]
+            packs = lossless if isinstance(lossless, bool) else None
+            roster = _core.Roster(
+                rank, members, job["secret"], lanes, transport != "tcp", job_ranks, packs
+            )
+            processors = _core.Processors(**job["processors"])
+            timeouts = _core.Timeouts(call=timeout, warn_after=WARN_AFTER_SECONDS, set_up=set_up)
+            dispatcher = rendezvous.connect(
+                partial(_core.Dispatcher, listener.endpoint, roster, processors, timeouts)
+            )
     _log.info("rank %d of %d is connected: %s", rank, len(locations), locations[rank])
     if job_ranks:
-        OPEN_GROUPS[dispatcher] = meeting.name
-    return Connection(dispatcher, locations, None if locations[0].ip else job["cores"])
+        OPEN_GROUPS[dispatcher] = job["name"]
+    return dispatcher, locations, None if locations[0].ip else job["cores"]
+
+
+def _allow_descriptors(count: int) -> None:
+    """Raises the soft limit only if these would take over half of what is left of it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = len(glob.glob("/proc/self/fd/*")) + 2 * count  # noqa: PTH207, as Path.glob can raise
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(wanted, 2 * soft)), hard))
 
 
 def _members_of(group: dist.ProcessGroup) -> list[int]:
@@ -134,27 +132,43 @@ def _members_of(group: dist.ProcessGroup) -> list[int]:
         return []
 
 
-def _describe_job(greetings: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """All that the ranks need of the greetings. Each reads it, so a rank adds few bytes to it."""
-    cores = [greeting["cores"] for greeting in greetings]
+def _describe_rank(listener: Listener, settings: Mapping[str, object]) -> dict[str, object]:
+    port_range()  # refuses a malformed one even where no rank uses TCP
     return {
-        "local_names": [greeting["local_name"] for greeting in greetings],
-        "can_share": [greeting["can_share"] for greeting in greetings],
-        "addresses": [greeting["address"] for greeting in greetings],
-        "processors": {
-            "crowded": is_crowded(cores),
-            # Both ends of a channel must size its slots alike.
-            "core_cache": min(greeting["caches"][0] for greeting in greetings),
-            "shared_cache": min(greeting["caches"][1] for greeting in greetings),
-        },
-        "cores": usable_cores(cores),
+        "settings": {"Bucketline's version": bucketline.__version__, **settings},
+        "local_name": listener.local_name,
+        "can_share": _core.can_share_memory(),
+        "address": listener.propose_address(),
+        "cores": describe_cores(),
+        "caches": cache_sizes(),
+        "name": secrets.token_hex(8),
         "secret": list(secrets.token_bytes(32)),
     }
 
 
+def _describe_job(ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    """Every rank reads this, so it holds only a few bytes for each."""
+    check_settings([rank["settings"] for rank in ranks])
+    cores = [rank["cores"] for rank in ranks]
+    return {
+        "name": ranks[0]["name"],
+        "secret": ranks[0]["secret"],
+        "local_names": [rank["local_name"] for rank in ranks],
+        "can_share": [rank["can_share"] for rank in ranks],
+        "addresses": [rank["address"] for rank in ranks],
+        "processors": {
+            "crowded": is_crowded(cores),
+            # Both ends of a channel must size its slots alike.
+            "core_cache": min(rank["caches"][0] for rank in ranks),
+            "shared_cache": min(rank["caches"][1] for rank in ranks),
+        },
+        "cores": usable_cores(cores),
+    }
+
+
 def _locate_ranks(
-    meeting: Meeting,
-    endpoint: _core.Endpoint,
+    rendezvous: StoreRendezvous | GroupRendezvous,
+    listener: Listener,
     rank: int,
     job: Mapping[str, Any],
     transport: str,
@@ -163,24 +177,15 @@ def _locate_ranks(
     nearby = [other for other in range(rank) if _core.is_on_this_host(job["local_names"][other])]
     sharers = [other for other in nearby if job["can_share"][other]]
     host = sharers[0] if sharers and job["can_share"][rank] else rank
-    found = meeting.exchange([socket.gethostname(), host, rank == 0 or 0 in nearby])
+    found = rendezvous.summarize([socket.gethostname(), host, rank == 0 or 0 in nearby], list)
+    hostnames, hosts, are_near_rank_0 = zip(*found, strict=True)
 
-    apart = [other for other, (_, other_host, _) in enumerate(found) if other_host != 0]
+    apart = [other for other, other_host in enumerate(hosts) if other_host != 0]
     if apart and transport == "shm":
-        raise Error(
-            f"transport='shm', but {list_ranks(apart)} cannot share memory with rank 0; "
-            "use transport='auto'",
-            apart,
-        )
-    if not apart and transport != "tcp":
-        return tuple(Location(hostname, 0, "", 0) for hostname, _, _ in found)
-    ip = settle_address(
-        job["addresses"][rank],
-        job["addresses"],
-        all_local=all(is_near_rank_0 for _, _, is_near_rank_0 in found),
-    )
-    listening = meeting.exchange([ip, endpoint.listen_on(ip)])
-    return tuple(
-        Location(hostname, other_host, *address)
-        for (hostname, other_host, _), address in zip(found, listening, strict=True)
-    )
+        message = f"transport='shm', but {list_ranks(apart)} cannot share memory with rank 0"
+        raise Error(f"{message}; use transport='auto'", apart)
+    addresses = [("", 0)] * len(hosts)
+    if apart or transport == "tcp":
+        own = listener.listen(job["addresses"], all_local=all(are_near_rank_0))
+        addresses = rendezvous.summarize(own, list)
+    return tuple(map(Location, hostnames, hosts, *zip(*addresses, strict=True)))

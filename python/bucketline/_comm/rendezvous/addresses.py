@@ -1,7 +1,8 @@
-"""Chooses the IP address that a rank advertises. A hostname is never trusted for that."""
+"""Chooses the address and the port on which a rank listens. It never trusts a hostname."""
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Sequence
 
@@ -13,14 +14,52 @@ from bucketline._errors import Error
 _INTERFACE_VARIABLES = ("BUCKETLINE_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
-def propose_address(store: dist.Store | None) -> str | None:
-    """The address of the interface that the user named, else of the route to the rendezvous."""
-    for variable in _INTERFACE_VARIABLES:
-        if names := os.environ.get(variable):
-            return _named_address(variable, names)
-    store = innermost(store)
-    host = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
-    return _route_to(host) if host else None
+class Listener:
+    """The core's endpoint, with the addresses on which it listens."""
+
+    def __init__(self, store: dist.Store | None) -> None:
+        self._store = innermost(store)
+        self._ports: dict[str, int] = {}
+        self.endpoint = _core.Endpoint()
+        self.local_name = self.endpoint.listen_locally()
+
+    def propose_address(self) -> str | None:
+        """That of the interface that the user named, else of the route to the store's host."""
+        for variable in _INTERFACE_VARIABLES:
+            if names := os.environ.get(variable):
+                return _named_address(variable, names)
+        store = self._store
+        host = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
+        return _route_to(host) if host else None
+
+    def listen(self, proposals: Sequence[str | None], all_local: bool = False) -> tuple[str, int]:
+        """Over TCP. `proposals` are other ranks' addresses."""
+        ip = _loopback() if all_local else _choose_address(self.propose_address(), proposals)
+        if ip not in self._ports:
+            first, last = port_range()
+            if (port := self.endpoint.listen_on(ip, first, last)) is None:
+                raise Error(
+                    f"every port of BUCKETLINE_PORTS={first}-{last} is taken on {ip}: the range is "
+                    "too small for one port for each rank of this host, or other programs have them"
+                )
+            self._ports[ip] = port
+        return ip, self._ports[ip]
+
+    def close(self) -> None:
+        self.endpoint.close()
+
+
+def port_range() -> tuple[int, int]:
+    """Zeros if any port will do."""
+    if not (text := os.environ.get("BUCKETLINE_PORTS", "").strip()):
+        return 0, 0
+    ends = re.fullmatch(r"([0-9]{1,5}) *- *([0-9]{1,5})", text)
+    if ends is None or not 0 < int(ends[1]) <= int(ends[2]) < 1 << 16:
+        raise Error(
+            f"BUCKETLINE_PORTS={text} is malformed; write FIRST-LAST with ports from 1 to 65535, "
+            "as in 29600-29700"
+        )
+    return int(ends[1]), int(ends[2])
 
 
 def innermost(store: dist.Store | None) -> dist.Store | None:
@@ -29,30 +68,25 @@ def innermost(store: dist.Store | None) -> dist.Store | None:
     return store
 
 
-def listen_at(ip: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    return socket.create_server((ip, 0), family=family, backlog=socket.SOMAXCONN)
+def is_routable(address: str) -> bool:
+    return not ipaddress.ip_address(address).is_loopback
 
 
-def settle_address(own: str | None, proposals: Sequence[str | None], *, all_local: bool) -> str:
-    if all_local:
-        return _loopback()
-    if own is not None and _is_routable(own):
+def _choose_address(own: str | None, proposals: Sequence[str | None]) -> str:
+    if own is not None and is_routable(own):
         return own
-    # On the rendezvous host the route is often the loopback, but the others show the network.
+    # On the store's host the route is often the loopback, but the others show the network.
     for address in proposals:
-        if address is not None and _is_routable(address) and (route := _route_to(address)):
+        if address is not None and is_routable(address) and (route := _route_to(address)):
             return route
     addresses = [_core.interface_address(name) for _, name in socket.if_nameindex()]
-    routable = [address for address in addresses if address is not None and _is_routable(address)]
-    if own is None and len(routable) == 1:
-        return routable[0]
-    if own is None and routable:
+    routable = [address for address in addresses if address is not None and is_routable(address)]
+    if own is None and len(routable) > 1:
         raise Error(
             f"cannot tell which of {', '.join(routable)} the other hosts can reach; "
             "name the interface in BUCKETLINE_SOCKET_IFNAME"
         )
-    return own or _loopback()
+    return own or next(iter(routable), _loopback())
 
 
 def _named_address(variable: str, names: str) -> str:
@@ -61,10 +95,6 @@ def _named_address(variable: str, names: str) -> str:
             return address
     present = ", ".join(name for _, name in socket.if_nameindex())
     raise Error(f"{variable}={names} names no interface that has an address; there are {present}")
-
-
-def _is_routable(address: str) -> bool:
-    return not ipaddress.ip_address(address).is_loopback
 
 
 def _route_to(host: str) -> str | None:

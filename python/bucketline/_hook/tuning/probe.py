@@ -54,7 +54,7 @@ def warm_up(
             count //= GROWTH**2
 
     run_each_size(algorithm)
-    context.reduce_in_place(packs_below=0)  # DDP cuts the same buckets on all ranks
+    context.reduce_in_place(fuses_below=0)  # DDP cuts the same buckets on all ranks
     if algorithm == "auto" and context.gpu.path != "nccl":
         # The probe races these two against the other algorithms of the peer transport.
         if _options.has_levels(context.world_size, len(set(context.hosts))):

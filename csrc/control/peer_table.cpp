@@ -1,4 +1,4 @@
-#include "control/roll.h"
+#include "control/peer_table.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,14 +6,14 @@
 namespace bucketline {
 namespace {
 
-bool is_silent(const Roll::Peer& peer, double time) {
+bool is_silent(const PeerTable::Peer& peer, double time) {
   return peer.asked_at && time - *peer.asked_at >= kAnswerWithin;
 }
 
 }  // namespace
 
-Roll::Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
-           std::vector<int> hosts)
+PeerTable::PeerTable(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
+                     std::vector<int> hosts)
     : rank_(rank),
       hostnames_(std::move(hostnames)),
       labels_(std::move(labels)),
@@ -25,7 +25,7 @@ Roll::Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t l
   }
 }
 
-void Roll::hear(int peer, const Report& report, double time) {
+void PeerTable::hear(int peer, const Report& report, double time) {
   Peer& known = peers_[peer];
   known.report = report;
   known.asked_at.reset();
@@ -35,7 +35,7 @@ void Roll::hear(int peer, const Report& report, double time) {
   known.left_at = time;
 }
 
-void Roll::lose(int peer, double time, bool is_unreachable) {
+void PeerTable::lose(int peer, double time, bool is_unreachable) {
   Peer& known = peers_[peer];
   if (known.presence != Presence::kHere) return;
   known.presence = Presence::kLost;
@@ -45,28 +45,28 @@ void Roll::lose(int peer, double time, bool is_unreachable) {
   if (!is_unreachable) known.asked_at.reset();
 }
 
-std::vector<int> Roll::ask(double time) {
+std::vector<int> PeerTable::ask(double time) {
   std::vector<int> ranks =
       where([](const Peer& peer) { return peer.presence == Presence::kHere && !peer.asked_at; });
   for (const int rank : ranks) peers_[rank].asked_at = time;
   return ranks;
 }
 
-std::vector<int> Roll::unanswered() const {
+std::vector<int> PeerTable::unanswered() const {
   return where([](const Peer& peer) { return peer.asked_at.has_value(); });
 }
 
-std::vector<int> Roll::silent(double time) const {
+std::vector<int> PeerTable::silent(double time) const {
   return where([time](const Peer& peer) { return is_silent(peer, time); });
 }
 
-std::vector<int> Roll::out_of_reach(double time) const {
+std::vector<int> PeerTable::out_of_reach(double time) const {
   return where([time](const Peer& peer) {
     return peer.is_unreachable || (is_silent(peer, time) && !peer.is_acknowledged);
   });
 }
 
-std::string Roll::describe(const std::vector<int>& ranks) const {
+std::string PeerTable::describe(const std::vector<int>& ranks) const {
   const std::string& first = hostnames_[ranks.front()];
   const bool together =
       std::ranges::all_of(ranks, [&](int rank) { return hostnames_[rank] == first; });

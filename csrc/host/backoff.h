@@ -9,8 +9,8 @@
 
 namespace bucketline {
 
-// Passes the time between looks at the channels, and says when to sleep instead.
-class Idler {
+// Spins and then yields while no channel moves, and says when to sleep instead.
+class Backoff {
  public:
   void note_movement() {
     idle_since_ = 0;

@@ -8,8 +8,8 @@
 
 namespace bucketline {
 
-// Tells a thread of watched operations as they end, by their tickets. Every method is thread-safe.
-class Endings {
+// The tickets of watched operations, in the order in which those end. Every method is thread-safe.
+class CompletionQueue {
  public:
   void add(uint64_t ticket) {
     std::unique_lock lock(mutex_);

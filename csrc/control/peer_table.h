@@ -15,8 +15,10 @@ inline constexpr double kAskAfter = 0.15;     // without movement, before the ot
 inline constexpr double kLossGrace = 0.4;     // for the calls in which a departed rank did its part
 inline constexpr double kAnswerWithin = 0.5;  // a rank that takes longer counts as silent
 
+inline constexpr double kWarnOfSilenceAfter = 10;
+
 // What a judge knows of the other ranks: who is still there, who answers, and what each said last.
-class Roll {
+class PeerTable {
  public:
   enum class Presence : uint8_t { kHere, kClosed, kLost };
   struct Peer {
@@ -29,8 +31,8 @@ class Roll {
   };
 
   // Ranks of one host have the same number in `hosts`. Without those, the hostnames decide.
-  Roll(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
-       std::vector<int> hosts);
+  PeerTable(int rank, std::vector<std::string> hostnames, Labels labels, size_t lanes,
+            std::vector<int> hosts);
 
   int own_rank() const { return rank_; }
   size_t size() const { return peers_.size(); }

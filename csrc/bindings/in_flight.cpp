@@ -1,4 +1,4 @@
-#include "bindings/keeper.h"
+#include "bindings/in_flight.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,8 +7,8 @@ namespace bucketline::bindings {
 
 // What is left belongs to a device that never answered. Leaking is better than letting a late
 // kernel write into another tensor.
-Keeper::~Keeper() {
-  let_go_of_finished();
+InFlight::~InFlight() {
+  release_finished();
   for (const auto& queue : queues_) {
     for (const auto& operation : queue) {
       operation->tensors.release();
@@ -17,23 +17,23 @@ Keeper::~Keeper() {
   }
 }
 
-void Keeper::keep(std::shared_ptr<KeptOperation> operation) {
+void InFlight::add(std::shared_ptr<TensorOperation> operation) {
   const size_t index = 2 * operation->call.request.lane + (operation->device != kHostDevice);
   (is_transfer(operation->call.request.collective) ? transfers_ : queues_[index])
       .push_back(std::move(operation));
   ++count_;
 }
 
-void Keeper::let_go_of_finished() {
+void InFlight::release_finished() {
   if (count_ == 0) return;
   for (auto& queue : queues_) {
-    while (!queue.empty() && !queue.front()->is_pending()) let_go_of_oldest(queue);
+    while (!queue.empty() && !queue.front()->is_pending()) release_oldest(queue);
   }
   // Each call looks at only a few pending ones, or thousands of them would make every call slow.
   constexpr size_t kMostLooks = 16;
   for (size_t looks = 0; looks < std::min(kMostLooks, transfers_.size());) {
     if (!transfers_.front()->is_pending()) {
-      let_go_of_oldest(transfers_);
+      release_oldest(transfers_);
       continue;
     }
     transfers_.push_back(std::move(transfers_.front()));
@@ -42,17 +42,17 @@ void Keeper::let_go_of_finished() {
   }
 }
 
-std::vector<std::shared_ptr<KeptOperation>> Keeper::newest_collectives() const {
-  std::vector<std::shared_ptr<KeptOperation>> newest;
+std::vector<std::shared_ptr<TensorOperation>> InFlight::newest_collectives() const {
+  std::vector<std::shared_ptr<TensorOperation>> newest;
   for (const auto& queue : queues_) {
     if (!queue.empty()) newest.push_back(queue.back());
   }
   return newest;
 }
 
-void Keeper::let_go_of_oldest(std::deque<std::shared_ptr<KeptOperation>>& queue) {
+void InFlight::release_oldest(std::deque<std::shared_ptr<TensorOperation>>& queue) {
   // Freeing a tensor can run any Python code, so the queue is put in order first.
-  const std::shared_ptr<KeptOperation> operation = std::move(queue.front());
+  const std::shared_ptr<TensorOperation> operation = std::move(queue.front());
   const pybind11::object finished = std::move(operation->tensors);
   queue.pop_front();
   --count_;
