@@ -24,6 +24,7 @@ import bucketline
 from bucketline import _streams
 from bucketline._hook import state, wrapping
 from bucketline._hook.hook import Hook
+from bucketline._hook.receiver import Receiver
 from python_on_stand_in import (
     controls,
     group_of,
@@ -65,8 +66,8 @@ def _train(comm, shrunk):
     if comm.rank == 0:
         wrapping.comm_hook = _timed(state.comm_hook)
         wrapping.comm_hook._itself = wrapping.comm_hook
-        for name in ("begin_forward", "end_forward", "_finish_or_abort"):
-            setattr(Hook, name, _timed(getattr(Hook, name)))
+        for owner, name in ((Hook, "begin_forward"), (Hook, "end_forward"), (Receiver, "finish")):
+            setattr(owner, name, _timed(getattr(owner, name)))
     keep_stream_order()
     comm.barrier()
     caps = {} if shrunk == 1 else {"bucket_cap_mb": 25 / shrunk}
@@ -99,7 +100,7 @@ def _train(comm, shrunk):
     controls().stand_in_let_devices_run()
     hook = bucketline.state_of(ddp)._hook
     hook.close()
-    return statistics.median(times), len(hook.layout), len(hook.tuner.plan.groups)
+    return statistics.median(times), len(hook.receiver.layout), len(hook.tuner.plan.groups)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,7 @@ import torch.distributed as dist
 import bucketline
 from bucketline import _streams
 from bucketline._comm import launch_order
-from bucketline._hook.control import Control
-from bucketline._hook.tuning.stopwatch import Stopwatch
+from bucketline._hook.tuning import gpu_set_up
 from cuda_build import needs_nvcc
 from hook.harness import Mlp, assert_close, batch, gradients, hooked, train
 from python_on_stand_in import (
@@ -67,18 +66,15 @@ def test_a_failure_behind_the_last_step_is_raised_before_anything_is_saved():
 
 def _lanes():
     load_stand_in()
-    cases = [("1", {}, 1), ("1", {"lanes": 2}, 2), ("1", {"plan": "asc-wfbp"}, 2)]
-    for value, options, lanes in [*cases, ("0", {"lanes": 2}, 1)]:
-        os.environ[VARIABLE] = value
-        launch_order.is_binding.cache_clear()
+    for options, lanes in [({}, 1), ({"lanes": 2}, 2), ({"plan": "asc-wfbp"}, 2)]:
         before = controls().stand_in_allocated_bytes(0)
         state = bucketline.state_of(hooked(Mlp(), **options))
         assert controls().stand_in_allocated_bytes(0) - before == 128 << 20
-        assert state._hook.tuner.lanes == lanes
+        assert state._hook.context.lanes == lanes
 
 
 @needs_nvcc
-def test_set_up_takes_lane_0_and_a_second_needs_asking_and_ordered_launches():
+def test_set_up_takes_lane_0_and_a_second_needs_asking():
     run_ranks(1, _lanes)
 
 
@@ -131,7 +127,7 @@ def _broadcasts_beside_stale_gradients(comm, exported):
     dist.is_nccl_available = lambda: True
     ddp = _wrapped(comm, Mlp, plan="wfbp", bucket_cap_mb=1e-6, staleness=1, warmup_steps=2)
     comm.broadcast(buffers := torch.ones(4))
-    for _ in range(7):
+    for _ in range(9):
         _step(ddp, comm.rank)
     hook = bucketline.state_of(ddp)._hook
     hook.flush()
@@ -175,7 +171,7 @@ def _plain_wrap(comm):
     hook = bucketline.state_of(ddp)._hook
     network = hook.tuner.profile.network
     assert (set(network.curves), network.device) == ({"nccl"}, "cuda") and network.copy_per_byte
-    hook.context.reduce_in_place(fuses_below=0)  # whatever the probe has found on this machine
+    hook.context.reduce_in_place(0)  # whatever set-up has found on this machine
     before = tally()
     _step(ddp, rank)
     groups = len(hook.tuner.plan.groups)
@@ -197,7 +193,7 @@ def test_plain_wrap_has_ddps_buckets_and_reduces_each_group_in_place():
 def _runs_ahead(comm, options):
     """The devices are held, so they move only if the host waits for them."""
     ddp = _wrapped(comm, Mlp, plan="single", warmup_steps=2, **options)
-    for _ in range(8):
+    for _ in range(9):
         _step(ddp, comm.rank)
     state = bucketline.state_of(ddp)
     state.flush()
@@ -221,28 +217,33 @@ def test_the_host_runs_ahead_of_the_device(options):
     run_on_stand_in(2, functools.partial(_runs_ahead, options=options))
 
 
-def _chooses_packing(comm):
-    """Packing gains below 256 KiB a tensor, by this clock."""
-    keep_stream_order()
-    context, limits = comm._context, []
-    comm.all_reduce(torch.ones(1))
-    stopwatch = Stopwatch(Control(context, 0), torch.device("cpu"), 8 << 20, 1, 1, budget=100)
+def test_small_tensors_are_fused_where_that_measures_faster():
+    def seconds(_control, tensors, limit):
+        return 0.5 if tensors[0].nbytes < min(limit, 256 << 10) else 1.0
 
-    def seconds(call, _expected):
-        size = call.args[1][0].nbytes
-        return 0.5 if size < limits[-1] and size < 256 << 10 else 1.0
+    with mock.patch.object(gpu_set_up, "_time_group", seconds):
+        assert gpu_set_up._fusion_limit(None, torch.ones(2 << 20)) == 128 << 10
 
-    with (
-        mock.patch.object(context, "reduce_in_place", limits.append),
-        mock.patch.object(stopwatch, "_time", seconds),
-    ):
-        stopwatch.choose_packing(until=100)
-    return limits[-1]
+
+def _two_lanes(comm, value):
+    os.environ[VARIABLE] = value
+    launch_order.is_binding.cache_clear()
+    ddp = _wrapped(comm, Mlp, plan="asc-wfbp", bucket_cap_mb=1e-6)
+    for _ in range(10):
+        _step(ddp, comm.rank)
+    alone = copy.deepcopy(ddp.module)
+    alone.zero_grad()
+    (sum(alone(batch(0, each)).square().mean() for each in range(2)) / 2).backward()
+    assert_close(gradients(ddp), gradients(alone))
+    communicators = controls().stand_in_communicators(comm.rank)
+    bucketline.state_of(ddp).close()
+    return communicators
 
 
 @needs_nvcc
-def test_small_tensors_are_packed_where_that_measures_faster():
-    assert run_on_stand_in(2, _chooses_packing) == [128 << 10] * 2
+@pytest.mark.parametrize(("value", "opened"), [("1", 2), ("0", 1)])
+def test_a_second_lane_opens_only_with_ordered_launches(value, opened):
+    assert run_on_stand_in(2, functools.partial(_two_lanes, value=value)) == [opened] * 2
 
 
 def _records_a_trace(path):

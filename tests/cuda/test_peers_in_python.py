@@ -16,14 +16,11 @@ import torch.distributed as dist
 
 import bucketline
 from bucketline._cli import info
-from bucketline._hook.control import Control
-from bucketline._hook.tuning import probe
-from bucketline._hook.tuning.stopwatch import Stopwatch
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.sweep import Sweep, measure
 from cuda_build import needs_nvcc
-from hook.harness import Mlp, like_stock, train
-from python_on_stand_in import controls, keep_stream_order, run_on_stand_in, share_a_gpu
+from hook.harness import Mlp, batch, like_stock, train
+from python_on_stand_in import controls, group_of, keep_stream_order, run_on_stand_in, share_a_gpu
 from ranks import run_ranks
 
 pytestmark = needs_nvcc
@@ -44,8 +41,7 @@ def _says_why_it_falls_back():
 
 
 def _trains_like_stock_ddp():
-    with mock.patch.object(probe, "_BUDGET", 0.2):
-        like_stock(Mlp, lambda model: train(model, 12))
+    like_stock(Mlp, lambda model: train(model, 12))
 
 
 def _bench_compares_with_gloo():
@@ -123,16 +119,17 @@ def test_a_killed_rank_is_named_and_nothing_leaks():
 
 def _races(comm):
     keep_stream_order()
-    context = comm._context
-    probe.warm_up(context, CPU, 1, bucketline.HookState()._settings)
-    assert (context.gpu.path, context.gpu.nccl_serves) == ("device slots", True)
+    ddp = bucketline.wrap(Mlp(), process_group=group_of(comm), gpu_transport="peer", timeout=60)
+    hook = bucketline.state_of(ddp)._hook
+    assert (hook.context.gpu.path, hook.context.gpu.nccl_serves) == ("device slots", True)
     assert controls().stand_in_communicators(comm.rank) == 1, "NCCL must take its memory by now"
-    stopwatch = Stopwatch(Control(context, 0), CPU, 1 << 12, 1 << 12, tensors=1, budget=30)
-    names = probe._candidates(context, "cuda", 1, has_levels=False)
-    return {name: stopwatch.curve(name, None, until=30).sizes for name in names}
+    for _ in range(8):
+        ddp(batch(0, comm.rank)).sum().backward()
+    hook.close()
+    return {name: curve.sizes for name, curve in hook.tuner.profile.network.curves.items()}
 
 
 def test_the_probe_races_the_schedules_against_nccl():
     for curves in run_on_stand_in(2, _races, gpu_transport="peer"):
         assert {"ring", "direct", "nccl"} <= set(curves)
-        assert set(curves.values()) == {(1 << 10, 1 << 12)}
+        assert set(curves.values()) == {(1 << 10, 1 << 11, 1 << 14, 1 << 17, 1 << 20)}

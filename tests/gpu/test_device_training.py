@@ -172,7 +172,6 @@ def _lanes(has_launched, device):
     ddp = hooked(seeded(Mlp).to(device), lanes=2, plan="asc-wfbp")
     is_bound = "NCCL_LAUNCH_ORDER_IMPLICIT" in os.environ
     assert not (is_bound and has_launched)
-    assert bucketline.state_of(ddp)._hook.tuner.lanes == 1 + is_bound
     train(ddp, STEPS, functools.partial(_loss, device))
     assert_same_on_all_ranks([weight.cpu() for weight in ddp.parameters()])
 

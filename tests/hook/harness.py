@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
 from bucketline._comm.context import Context
+from bucketline._hook.tuning.probe import Probe
+from bucketline._hook.tuning.profiler import Profiler
 
 ONE_BUCKET_EACH = 1e-6
 WAYS = ("wrap", "attach", "bare")
@@ -134,6 +136,16 @@ def watching_all_reduces(ddp=None):
         if ddp is not None:
             watch(bucketline.state_of(ddp)._hook.context)
         yield calls
+
+
+@contextlib.contextmanager
+def on_network(network):
+    """Hooks profile their model for real meanwhile, and are told of this network."""
+    with (
+        mock.patch.object(Probe, "network", return_value=network),
+        mock.patch.object(Profiler, "_has_spare_core", return_value=network.spare_core),
+    ):
+        yield
 
 
 def like_stock(make_model=Mlp, run=train, *, way="wrap", ddp=(), **options):

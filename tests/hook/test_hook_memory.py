@@ -1,5 +1,6 @@
 """The most memory that each mode takes, also while DDP rebuilds its buckets or a run resumes."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -41,6 +42,7 @@ def _model():
 def _peak(make, saved=None, **options):
     """In copies of the gradients."""
     model = _model()
+    gc.collect()  # or freeing an earlier module would lower the peak
     with profile(profile_memory=True) as profiler:
         ddp = make(model, **options)
         if saved is not None:
@@ -54,10 +56,7 @@ def _peak(make, saved=None, **options):
 def _copies(ddp):
     ddp |= {"init_sync": False}  # the profiler does not see what Gloo's threads free
     stock = _peak(DistributedDataParallel, bucket_cap_mb=1e-6, **ddp)
-    with (
-        mock.patch.dict(probe._LARGEST_AT_MOST, cpu=1 << 15),
-        mock.patch.object(probe, "_BUDGET", 0.02),
-    ):
+    with mock.patch.object(probe, "_ON_HOST", (0, 1 << 12, 1 << 12)):
         for options, copies in MODES:
             extra = _peak(hooked, ddp=ddp, **options) - stock
             # With views, DDP's own peak comes before the hook has allocated anything.

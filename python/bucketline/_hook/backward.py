@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from bucketline._comm.context import Work
+from bucketline._hook.background import Background
 from bucketline._hook.control import Poll
-from bucketline._hook.ddp.arrival import Arrival, HeldFuture
+from bucketline._hook.ddp.buckets import HeldFuture, ReadyBucket
 from bucketline._hook.ddp.layout import Contents
 from bucketline._hook.record.recorder import StepRecord
 from bucketline._planning import Group
@@ -37,9 +37,9 @@ class Backward:
     defers: bool  # whether the plan's deferred groups go in halves
     follows_layout: bool = True  # the buckets so far are those of the last pass
     is_numbered: bool = True  # DDP tells which bucket is the last
-    arrivals: int = 0
-    last_arrived_at: float = 0.0
-    is_awaited_soon: bool = False  # what is sent from now on
+    received: int = 0  # buckets
+    last_received_at: float = 0.0
+    is_awaited_soon: bool = False  # true of the calls that start from now on
     parameter_ids: set[int] = field(default_factory=set)
 
     # These five are by dense bucket.
@@ -50,26 +50,15 @@ class Backward:
     sent: set[int] = field(default_factory=set)
 
     halved: list[Halved] = field(default_factory=list)
-    sparse: list[tuple[HeldFuture, torch.Tensor, dist.Work]] = field(default_factory=list)
+    sparse: list[ReadyBucket] = field(default_factory=list)
+    background: Background[Any] | None = None  # starts calls that depend on the results of others
 
     @property
     def halved_buckets(self) -> set[int]:
         return {index for each in self.halved for index in each.group.buckets}
 
-    def count(self, arrival: Arrival) -> None:
-        self.is_numbered &= arrival.index == self.arrivals
-        self.arrivals += 1
-        self.parameter_ids.update(arrival.key)
-
     def active_share(self) -> float:
         return 1.0 if self.active is None else self.active.result()[0]
-
-    def hold_sparse(self, arrival: Arrival, group: dist.ProcessGroup) -> None:
-        """Leaves a sparse gradient to the user's process group, as stock DDP does."""
-        # Not in place: its values can be a tensor that the backward pass has yet to read.
-        share = arrival.buffer / group.size()
-        work = dist.all_reduce(share, group=group, async_op=True)
-        self.sparse.append((arrival.future, share, work))
 
     def complete(
         self,
@@ -81,8 +70,9 @@ class Backward:
         for index, future in self.futures.items():
             result = result_of(index)
             future.complete(result if factor == 1 or index in unscaled else result.mul_(factor))
-        for future, gradient, work in self.sparse:
-            work.wait()
-            future.complete(gradient if factor == 1 else gradient.mul_(factor))
+        for bucket in self.sparse:
+            assert bucket.sparse_work is not None
+            bucket.sparse_work.wait()
+            bucket.future.complete(bucket.buffer if factor == 1 else bucket.buffer.mul_(factor))
         self.futures.clear()
         self.sparse.clear()

@@ -28,14 +28,12 @@ class Residuals(_ByName):
         super().__init__(values)
         self._flat: dict[str, torch.Tensor] = {}
 
-    def pieces(self, contents: Contents, buffer: torch.Tensor) -> list[torch.Tensor]:
+    def pieces(self, bucket: Contents, buffer: torch.Tensor) -> list[torch.Tensor]:
         """One for each of the bucket's slices, zeros at first."""
-        if any(name not in self._flat for name in contents.names):
-            for each in zip(
-                contents.names, contents.parameters, contents.slices(buffer), strict=True
-            ):
+        if any(name not in self._flat for name in bucket.names):
+            for each in zip(bucket.names, bucket.parameters, bucket.slices(buffer), strict=True):
                 self._add_if_missing(*each)
-        return [self._flat[name] for name in contents.names]
+        return [self._flat[name] for name in bucket.names]
 
     def _add_if_missing(self, name: str, parameter: torch.Tensor, like: torch.Tensor) -> None:
         if name not in self._flat:
@@ -49,23 +47,23 @@ class BucketCopies(_ByName):
         super().__init__(values)
         self._copies: dict[Contents, torch.Tensor] = {}
 
-    def store(self, contents: Contents, buffer: torch.Tensor) -> torch.Tensor:
+    def store(self, bucket: Contents, buffer: torch.Tensor) -> torch.Tensor:
         """Returns the copy. Those of older buckets with any of its parameters are dropped."""
-        if contents not in self._copies:
-            names = set(contents.names)
+        if bucket not in self._copies:
+            names = set(bucket.names)
             for old in [each for each in self._copies if not names.isdisjoint(each.names)]:
                 del self._copies[old]
                 names.update(old.names)
             for name in names:
                 self.by_name.pop(name, None)
-            self._copies[contents] = torch.empty_like(buffer)
-            self.by_name.update(contents.views(self._copies[contents]))
-        return self._copies[contents].copy_(buffer)
+            self._copies[bucket] = torch.empty_like(buffer)
+            self.by_name.update(bucket.views(self._copies[bucket]))
+        return self._copies[bucket].copy_(buffer)
 
-    def read(self, contents: Contents, spare: torch.Tensor) -> torch.Tensor:
+    def read(self, bucket: Contents, spare: torch.Tensor) -> torch.Tensor:
         """The bucket's values. If they were stored in other buckets, they are put in `spare`."""
-        if contents in self._copies:
-            return self._copies[contents]
-        for name, view in contents.views(spare):
+        if bucket in self._copies:
+            return self._copies[bucket]
+        for name, view in bucket.views(spare):
             view.copy_(self.by_name[name])
         return spare

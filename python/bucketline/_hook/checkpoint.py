@@ -88,7 +88,7 @@ class Checkpoint:
                     f"{tuple(value.shape)}, not {tuple(module.parameters[name].shape)}"
                 )
         # Residuals may lack those of an unfinished step.
-        for name in module.contents(module.dense).names if self.pending else ():
+        for name in module.layout_of(module.dense).names if self.pending else ():
             if name not in self.pending:
                 raise ValueError(f"the hook's state is of another model: it lacks {name}")
 

@@ -3,7 +3,7 @@
 Only hook calls may lead here: a rank that has joined makes those, and nothing else.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -35,10 +35,14 @@ class Control:
     def combine(self, values: Sequence[float], op: str) -> list[float]:
         return self.poll(values, op).result()
 
-    def from_rank_0(self, text: str) -> str:
-        """Rank 0's text. The other ranks pass an empty one."""
-        data = text.encode()
-        (length,) = self.combine([len(data)], "max")
-        message = bytearray(data.ljust(int(length)))
-        self.context.run("broadcast", torch.frombuffer(message, dtype=torch.uint8), lane=self._lane)
-        return message.decode()
+    def broadcast(self, text: str, most_bytes: int) -> Callable[[], str]:
+        """Starts to send rank 0's text. The result waits for it."""
+        message = bytearray(text.encode().ljust(most_bytes))
+        tensor = torch.frombuffer(message, dtype=torch.uint8)
+        work = self.context.run("broadcast", tensor, lane=self._lane, async_op=True)
+
+        def result() -> str:
+            work.wait()
+            return message.decode().rstrip()
+
+        return result

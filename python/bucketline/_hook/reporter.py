@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bucketline import _planning
 from bucketline._hook.ddp.layout import Layout
+from bucketline._hook.delivery.deferred.prospects import could_defer
 from bucketline._hook.hook import Hook
 from bucketline._hook.record import diagnosis
 from bucketline._hook.record.advice import Advice, advise, compute_scale
@@ -27,16 +28,16 @@ class Reporter:
 
     def report(self, hook: Hook) -> Report:
         """Describes the profile's plan, or until there is one the plan that is running."""
-        if not hook.layout:
-            return Report(hook.steps)
+        if not hook.receiver.layout:
+            return Report(hook.receiver.steps)
         profile, has_settled = hook.tuner.profile, hook.tuner.has_settled
-        plan, stragglers = profile.plan if profile else hook.tuner.plan, hook.gauge.stragglers
-        buckets = [contents.describe() for contents in hook.layout]
+        plan, stragglers = profile.plan if profile else hook.tuner.plan, hook.comparison.stragglers
+        buckets = [bucket.describe() for bucket in hook.receiver.layout]
         ran = hook.recorder.under(plan)
         measured, exposed = hook.recorder.typical(ran)
         prediction = _planning.predict(profile.workload, profile.network, plan) if profile else None
         is_held = diagnosis.is_held_by_a_straggler(stragglers)
-        since, bottleneck = ran[0].number if ran else hook.steps, None
+        since, bottleneck = ran[0].number if ran else hook.receiver.steps, None
         advice: Sequence[Advice] = ()
         # Options could only hide what a straggler costs, and an old profile no longer tells.
         if profile and prediction and has_settled and not is_held:
@@ -46,14 +47,14 @@ class Reporter:
         if prediction or has_settled or is_held:
             bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)
         sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]
-        # The median passes over a step in which the probe ran.
+        # The median passes over a step with probes. On a GPU, NCCL may carry the gradients.
         wire, unpacked = (
-            statistics.median_low(sent) if sent and hook.gauge.sees_the_wire else (None, None)
+            statistics.median_low(sent) if sent and not hook.module.is_on_gpu else (None, None)
         )
         report = Report(
-            steps=hook.steps,
+            steps=hook.receiver.steps,
             plan=plan.name,
-            groups=_groups(plan, hook.layout, buckets),
+            groups=_groups(plan, hook.receiver.layout, buckets),
             predicted_step_ms=prediction.step * 1e3 if prediction else None,
             measured_step_ms=measured * 1e3 if measured else None,
             exposed_ms=exposed * 1e3 if measured else None,
@@ -75,7 +76,7 @@ class Reporter:
         return replace(report, _rows=rows)
 
     def _advise(self, hook: Hook, profile: Profile, scale: float) -> list[Advice]:
-        may_defer = hook.could_defer()
+        may_defer = could_defer(hook.module, hook.recorder.optimizers)
         if self._advised != (profile, scale, may_defer):
             self._advised = profile, scale, may_defer
             self._advice = advise(
@@ -84,7 +85,7 @@ class Reporter:
                 hook.context.hosts,
                 scale=scale,
                 may_defer=may_defer,
-                is_sparse=hook.has_sparse,
+                is_sparse=hook.module.has_sparse,
             )
         return self._advice
 

@@ -14,7 +14,7 @@ from bucketline._hook.backward import Backward, Halved
 from bucketline._hook.buffers import Residuals
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.ddp.layout import Contents, Layout
-from bucketline._hook.record.recorder import StepRecord, Transfer
+from bucketline._hook.record.recorder import CallRecord, StepRecord
 from bucketline._hook.settings import Settings
 from bucketline._planning import Group
 
@@ -89,7 +89,7 @@ class Sender:
         """On a GPU only the current stream waits."""
         for step, group, half, _, size, work in self._in_flight[:calls]:
             work.wait()
-            step.transfers.append(Transfer(group, size, self._context.times_of(work), half))
+            step.calls.append(CallRecord(group, size, self._context.times_of(work), half))
         del self._in_flight[:calls]
 
     def wait(self, *, except_for: StepRecord | None = None) -> None:

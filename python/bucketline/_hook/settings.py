@@ -135,6 +135,17 @@ class Settings:
         return has_scales or self.is_deterministic or self.error_feedback
 
     @property
+    def option_that_needs_the_model(self) -> str | None:
+        """The others can do with the buckets alone."""
+        is_on = {
+            "staleness": self.staleness,
+            "error feedback": self.error_feedback,
+            "overlap_forward": self.overlap_forward,
+            "a saved plan": not isinstance(self.plan, str),
+        }
+        return next((name for name, value in is_on.items() if value), None)
+
+    @property
     def most_lanes(self) -> int:
         return self.lanes or _USUAL_LANES
 

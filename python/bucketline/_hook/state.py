@@ -14,17 +14,18 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from bucketline import _planning
+from bucketline._comm import rendezvous
 from bucketline._comm.launch_order import bind_launch_order
+from bucketline._hook.background import Background
 from bucketline._hook.checkpoint import Checkpoint
-from bucketline._hook.ddp.arrival import Arrival, KnownArrivals, is_autograd_running
+from bucketline._hook.ddp.autograd import is_accumulating_gradient, is_in_backward
+from bucketline._hook.ddp.buckets import HeldFuture, ReadyBucket
 from bucketline._hook.ddp.compiler import never_compiled
-from bucketline._hook.ddp.discovery import find_ddp
+from bucketline._hook.ddp.discovery import DdpFinder
 from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
-from bucketline._hook.observers import watch_forward
 from bucketline._hook.record import timeline
 from bucketline._hook.record.report import IdleReport, Report
 from bucketline._hook.reporter import Reporter
@@ -64,27 +65,13 @@ class HookState:
         gpu_transport: str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name != "self"}
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise TypeError(
                 "process_group must be None or a ProcessGroup that this rank is in; "
                 f"got {process_group!r}"
             )
-        settings = Settings.checked(
-            plan=plan,
-            algorithm=algorithm,
-            lossless=lossless,
-            compression=compression,
-            error_feedback=error_feedback,
-            overlap_forward=overlap_forward,
-            staleness=staleness,
-            warmup_steps=warmup_steps,
-            grad_scaler=grad_scaler,
-            deterministic=deterministic,
-            lanes=lanes,
-            transport=transport,
-            gpu_transport=gpu_transport,
-            timeout=timeout,
-        )
+        settings = Settings.checked(**options)
         self._reset(settings, process_group)
         # Now, since DDP's own set-up is usually NCCL's first use. But not if gradients travel
         # during forward, since DDP's broadcast of the buffers would then wait for them.
@@ -117,7 +104,7 @@ class HookState:
         if (hook := self._hook) is None:
             _planning.save_timeline((), path, source="measured")
             return
-        offset, error = hook.gauge.common_clock.offset()
+        offset, error = hook.comparison.common_clock.offset()
         events = timeline.events(hook.recorder, hook.context.rank, offset)
         _planning.save_timeline(events, path, source="measured", clock_error=error)
 
@@ -158,9 +145,8 @@ class HookState:
         if self._is_closed:
             return
         self._is_closed = True
+        self._finder.stop()
         if self._hook is not None:
-            for handle in self._forward_hooks:
-                handle.remove()
             self._hook.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -183,10 +169,10 @@ class HookState:
         self._loaded = Checkpoint()  # until there is a hook to take it
         self._hook: Hook | None = None
         self._reporter = Reporter(settings)
-        self._early: list[Arrival] = []  # the first pass's buckets, until it is safe to connect
-        self._module: DdpModule | None = None
-        self._known = KnownArrivals()
-        self._forward_hooks: list[RemovableHandle] = []
+        self._finder = DdpFinder(self)
+        self._finder.start()
+        self._first_pass: tuple[DdpModule, list[ReadyBucket]] | None = None
+        self._connecting: Background[bool] | None = None
         self._is_closed = self._is_idle = False
 
     def _saved(self) -> Checkpoint:
@@ -198,6 +184,7 @@ class HookState:
 
     def _stay_idle(self) -> None:
         self._is_idle = True
+        self._finder.stop()
         _LOG.info("one process without DDP: there is nothing to send")
 
     def _start_over(self, **changes: Any) -> None:
@@ -208,49 +195,75 @@ class HookState:
         self._loaded = loaded
 
     def _check(self, ddp: DistributedDataParallel) -> DdpModule:
-        """What a rank can refuse alone."""
-        module = DdpModule(ddp)
+        """Raises for what a rank can refuse alone."""
+        module = DdpModule.of(ddp)
         module.check_can_serve(self._settings, self._process_group)
         self._loaded.check_fits(module)
         return module
 
-    def _connect(self, module: DdpModule) -> Hook:
+    def _connect(self, module: DdpModule, held: list[ReadyBucket]) -> bool:
+        """Returns whether the `held` buckets make a whole pass."""
         hook = Hook(module, self._settings, self._process_group)
         hook.load(self._loaded)
-        self._forward_hooks = watch_forward(module.ddp, hook)
-        self._hook, self._module, self._loaded = hook, module, Checkpoint()
-        return hook
+        if (ddp := module.bound()) is not None:
+            self._finder.stop()
+            hook.watch(ddp)
+        try:
+            return bool(held) and hook.receiver.add(held)
+        finally:
+            self._hook, self._loaded = hook, Checkpoint()
 
-    def _new_arrival(self, bucket: GradBucket) -> Arrival:
-        arrival, module, settings = Arrival(bucket), self._module, self._settings
-        # Not a buffer that DDP is about to replace, or that it has made for this call alone.
-        is_lasting = is_autograd_running() and not arrival.buffer.is_sparse
-        if self._hook and module and module.keeps_its_buckets and is_lasting:
-            is_in_place = not (
-                settings.staleness or settings.overlap_forward or module.wraps_our_hook
+    def _receive_without_module(self, given: GradBucket) -> HeldFuture:
+        """For a state that was registered by hand, until it is connected and knows its module."""
+        if self._connecting is not None:
+            self._wait_until_connected()  # the first pass has raised after its last bucket
+        if (hook := self._hook) is not None:
+            if hook.module.bound() is None and (ddp := self._finder.find(given.parameters())):
+                hook.module.bind(ddp)
+                hook.watch(ddp)
+            return hook.receiver.receive(given)
+        if given.index() == 0 or self._first_pass is None:
+            self._first_pass = self._find_module(given), []
+        module, held = self._first_pass
+        held.append(bucket := ReadyBucket(given, module.process_group))
+        if bucket.is_last or not is_accumulating_gradient():
+            group = self._process_group or module.process_group
+            # Without a store, set-up makes collectives, which must not mix with DDP's own.
+            on_thread = bucket.is_last and not module.is_on_gpu and rendezvous.has_store(group)
+            connect = functools.partial(self._connect, module, held)
+            self._connecting = Background(connect, queue=group, on_thread=on_thread)
+            bucket.future.finish_with(self._finish_first_pass, (0, module.group_name))
+        return bucket.future
+
+    def _find_module(self, first: GradBucket) -> DdpModule:
+        if (ddp := self._finder.find(first.parameters())) is not None:
+            return self._check(ddp)
+        if is_in_backward():
+            raise RuntimeError(
+                "comm_hook has seen no forward pass of its DDP module; make the HookState before "
+                "that pass, or use bucketline.attach(ddp)"
             )
-            self._known.add(arrival, module.ddp, is_in_place=is_in_place)
-        return arrival
+        # This rank has no inputs at all under join().
+        if (option := self._settings.option_that_needs_the_model) is not None:
+            raise RuntimeError(
+                f"{option} needs the DDP module, which register_comm_hook does not show to a rank "
+                "that joins before its first forward pass; use bucketline.attach(ddp)"
+            )
+        if self._process_group is None and dist.get_pg_count() > 1:
+            _LOG.warning(
+                "this rank has joined before its first forward pass, so the hook assumes that DDP "
+                "uses the default process group; if it does not, use bucketline.attach(ddp)"
+            )
+        return DdpModule(rendezvous.resolve_group(self._process_group), first.buffer().device)
 
-    def _receive_unconnected(self, arrival: Arrival) -> None:
-        """Connecting waits for the other ranks, so it too comes after autograd."""
-        if arrival.index == 0 or self._module is None:
-            self._module, self._early = self._check(find_ddp(arrival.parameters, self)), []
-        self._early.append(arrival)
-        if arrival.is_last or not is_autograd_running():
-            module = self._module
-            turn = (0, module.group_name)
-            arrival.before_ddp_waits(functools.partial(self._catch_up, module), turn)
+    def _wait_until_connected(self) -> bool:
+        connecting, self._connecting, self._first_pass = self._connecting, None, None
+        return connecting is not None and connecting.result()
 
     @never_compiled
-    def _catch_up(self, module: DdpModule) -> None:
-        early, self._early = self._early, []
-        hook = self._connect(module)
-        for arrival in early:
-            hook.receive(arrival)
-        # A hook around ours may be waiting for the last future, in the middle of the pass.
-        if early[-1].future.finish is not None and is_autograd_running():
-            early[-1].future.finish()
+    def _finish_first_pass(self) -> None:
+        if self._wait_until_connected() and self._hook is not None:
+            self._hook.receiver.finish()
 
 
 @never_compiled
@@ -262,12 +275,9 @@ def comm_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torc
         raise RuntimeError("the hook's state is closed, so this DDP module can train no further")
     if isinstance(bucket, tuple):
         raise ValueError(PYTHON_REDUCER)
-    arrival = state._known.find(bucket) or state._new_arrival(bucket)
-    if state._hook is None:
-        state._receive_unconnected(arrival)
-    else:
-        state._hook.receive(arrival)
-    return arrival.future
+    if (hook := state._hook) is None or hook.module.bound() is None:
+        return state._receive_without_module(bucket)
+    return hook.receiver.receive(bucket)
 
 
 comm_hook.__module__ = "bucketline"

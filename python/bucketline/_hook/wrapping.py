@@ -122,7 +122,7 @@ def register(ddp: DistributedDataParallel, state: HookState) -> HookState:
     if discovery.calls_a_hook(ddp):
         whose = "" if ddp.mixed_precision is None else ", for its mixed_precision"
         raise ValueError(f"this DDP module has a comm hook already{whose}, and DDP allows only one")
-    state._connect(state._check(ddp))
+    state._connect(state._check(ddp), held=[])
     ddp.register_comm_hook(state, comm_hook)
     if ddp.bucket_bytes_cap < 1 << 20:
         ddp.bucket_bytes_cap = _COMPILER_CAP_BYTES  # the reducer has its own copy by now

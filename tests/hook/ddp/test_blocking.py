@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
-from bucketline._hook import hook
+from bucketline._hook import receiver
 from hook.harness import (
     WAYS,
     Mlp,
@@ -79,7 +79,7 @@ def _a_long_tail():
     with watching_all_reduces(ddp) as calls:
         train(ddp, 3, loss)
     assert [call["is_awaited_soon"] for call in calls] == [False] * 3
-    with mock.patch.object(hook, "_SHORT_TAIL", 60), watching_all_reduces(ddp) as calls:
+    with mock.patch.object(receiver, "_SHORT_TAIL", 60), watching_all_reduces(ddp) as calls:
         train(ddp, 3, loss)
     assert [call["is_awaited_soon"] for call in calls] == [True] * 3
 

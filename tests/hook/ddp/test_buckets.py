@@ -1,7 +1,6 @@
 """The hook trains like stock DDP, however DDP cuts and orders its buckets."""
 
 import functools
-import gc
 import inspect
 
 import pytest
@@ -227,15 +226,3 @@ def _compiled():
 
 def test_torch_compile_keeps_fine_buckets_and_one_graph():
     run_ranks(2, _compiled)
-
-
-def _frozen_collector():
-    ddp = hooked(seeded(Mlp), "bare")
-    gc.freeze()
-    train(ddp, 2)
-    assert gc.get_freeze_count() > 0
-    return bucketline.state_of(ddp).report().steps
-
-
-def test_a_bare_hook_finds_its_module_after_gc_freeze():
-    assert run_ranks(2, _frozen_collector) == [2, 2]

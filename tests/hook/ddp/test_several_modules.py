@@ -3,18 +3,19 @@
 import functools
 from unittest import mock
 
+import pytest
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import bucketline
-from bucketline._hook import hook
-from bucketline._hook.tuning import probe, revision
+from bucketline._hook import receiver
 from hook.deferring import deferring
 from hook.harness import Mlp, assert_close, batch, hooked, loss_of, seeded, sgd, weights
 from ranks import run_ranks
 
-STEPS = 13  # by then the tuner has settled
+STEPS = 10  # by then the tuner has settled
 
 
 def stock(model, ddp):
@@ -64,13 +65,8 @@ def _same_in_any_order(makers, backward, **ddp):
     return modules
 
 
-def _quickly(body):
-    with (
-        mock.patch.object(hook, "_SHORT_TAIL", 60),  # as if each expected to wait at once
-        mock.patch.object(probe, "_BUDGET", 0.02),
-        mock.patch.object(probe, "_CODEC_BUDGET", 0.01),
-        mock.patch.object(revision, "_SECONDS_FOR_LATE_RANKS", 0.05),
-    ):
+def _with_short_tails(body):
+    with mock.patch.object(receiver, "_SHORT_TAIL", 60):  # as if each expected to wait at once
         body()
 
 
@@ -86,7 +82,7 @@ def _orders():
 
 
 def test_modules_may_end_one_pass_in_any_order():
-    run_ranks(2, _quickly, _orders)
+    run_ranks(2, _with_short_tails, _orders)
 
 
 def _overlapping_groups():
@@ -100,7 +96,7 @@ def _overlapping_groups():
 
 
 def test_modules_on_groups_that_form_a_cycle():
-    run_ranks(3, _quickly, _overlapping_groups)
+    run_ranks(3, _with_short_tails, _overlapping_groups)
 
 
 def _one_by_one_on_rank_1(modules, step):
@@ -128,7 +124,42 @@ def _passes():
 
 
 def test_one_rank_may_take_in_several_passes_what_another_takes_in_one():
-    run_ranks(2, _quickly, _passes)
+    run_ranks(2, _with_short_tails, _passes)
+
+
+def _clipping_each_at_once(modules, step):
+    """Rank 1 needs a module's norm before it begins the other's backward pass."""
+    losses = [loss_of(each, step) for each in modules]
+    if dist.get_rank() == 0:
+        sum(losses).backward()
+    for module, loss in zip(modules[::-1], losses[::-1], strict=True):
+        if dist.get_rank() == 1:
+            loss.backward()
+        clip_grad_norm_(module.parameters(), 0.1)
+
+
+def _later_rounds(add_hook):
+    """Whichever of two modules a rank waits for first, the other's rounds must go on."""
+    make = ours(add_hook, way="bare" if add_hook is hooked else "wrap")
+    for backward in (_one_by_one_on_rank_1, _clipping_each_at_once):
+        expected = _train(_modules([stock, stock]), backward)
+        for makers in [(make, make), (make, stock), (stock, make)]:
+            assert_close(_train(_modules(makers), backward), expected)
+
+
+@pytest.mark.parametrize("make", [hooked, deferring], ids=["connecting", "overlap_forward"])
+def test_several_passes_beside_one_while_a_hook_needs_several_rounds(make):
+    run_ranks(2, _later_rounds, make)
+
+
+def _on_one_group():
+    expected = _train(_modules([stock] * 3, [None] * 3), _in_one_order, steps=3)
+    actual = _train(_modules([ours(way="bare")] * 3, [None] * 3), _in_one_order, steps=3)
+    assert_close(actual, expected)
+
+
+def test_bare_hooks_on_one_process_group_connect_in_turn():
+    run_ranks(2, _on_one_group)
 
 
 def _beside_a_static_graph():
@@ -142,4 +173,4 @@ def _beside_a_static_graph():
 
 
 def test_a_static_graphs_first_pass_lets_other_modules_finish():
-    run_ranks(2, _quickly, _beside_a_static_graph)
+    run_ranks(2, _with_short_tails, _beside_a_static_graph)

@@ -16,8 +16,8 @@ from torch.optim import optimizer as optimizers
 import bucketline
 from bucketline import _planning
 from bucketline._hook.record.advice import compute_scale
-from bucketline._hook.tuning import drift, gauge
-from hook.harness import Mlp, hooked, loss_of, sgd, train
+from bucketline._hook.tuning import drift
+from hook.harness import Mlp, hooked, loss_of, on_network, sgd, train
 from planning.cases import line, linear, plan, workload
 from ranks import run_ranks
 
@@ -133,7 +133,7 @@ class OwnOptimizer(torch.optim.SGD):
 def _advice():
     def report(network, optimizer=torch.optim.SGD, **options):
         ddp = hooked(Layers(), **options)
-        with mock.patch.object(gauge, "probe", return_value=network):
+        with on_network(network):
             train(ddp, 10, _loss, optimizer(ddp.parameters(), lr=0))
         return bucketline.state_of(ddp).report()
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from bucketline._hook.record.diagnosis import bottleneck
-from bucketline._hook.record.phases import Shares
+from bucketline._hook.record.phases import Breakdown
 from bucketline._hook.record.stragglers import Stragglers
 from bucketline._planning import predict
 from planning.cases import linear, plan, workload
@@ -27,7 +27,7 @@ class Job:
             end = max(sum(each) for each in parts if each) + wire
             for shares, each in zip(own, parts, strict=True):
                 if each:
-                    shares[number] = Shares(*each, end - sum(each))
+                    shares[number] = Breakdown(*each, end - sum(each))
         sent = [each.figures(own[rank], numbers) for rank, each in enumerate(self.ranks)]
         for each in self.ranks:
             each.observe(list(map(max, zip(*sent, strict=True))), numbers, is_stale=is_stale)

@@ -1,154 +1,107 @@
-"""The network probe, on links that exist only as arithmetic."""
+"""The profile's network, on links that exist only as arithmetic."""
 
-import math
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 
-from bucketline._hook.tuning import probe, stopwatch
-from bucketline._planning.model.costs import Costs
+import bucketline
+from bucketline._hook.record.clock import clock_for
+from bucketline._hook.record.recorder import CallRecord, StepRecord
+from bucketline._hook.tuning.probe import Probe
+from bucketline._planning import Bucket, Group, Parameter, Plan, Workload, encoded_bytes
+
+CPU, MIB = torch.device("cpu"), 1 << 20
+HOPS = {"direct": 2, "ring": 6}
 
 
-class SimulatedLink:
-    """Stands in for the communicator, the control messages and the clock at once."""
+@dataclasses.dataclass
+class Link:
+    """Stands in for the context. A rate limiter lets `burst` bytes of each call through at once."""
 
+    latency: float = 25e-6
+    rate: float = 1.25e8
+    burst: int = 0
+    sharing: float = 2.0  # what two transfers at once take
+    lanes: int = 1  # in use
+    probed: int = 0
     world_size = 4
-    hosts = (0, 1, 2, 3)
-    gpu = mock.Mock(path="nccl")
-    packing = 0.0  # seconds a byte, in a group of several tensors
-
-    def __init__(self, latency, rate):
-        self.latency, self.rate, self.now = latency, rate, 0.0
-
-    @property
-    def context(self):
-        return self
-
-    def favourite_algorithm(self, size):
-        return "direct"
 
     def cost(self, size, algorithm):
-        hops, volume = {"direct": (2, 1.5), "ring": (6, 1.5), "tree": (4, 4)}.get(algorithm, (6, 2))
-        return hops * self.latency + volume * size / self.rate
+        transfer = 1.5 * max(0, size - self.burst) / self.rate
+        return HOPS[algorithm] * self.latency + transfer * (self.sharing if self.lanes > 1 else 1)
 
-    def run(self, collective, tensors, *, algorithm, **_):
-        group = [tensors] if torch.is_tensor(tensors) else tensors
-        size = sum(tensor.nbytes for tensor in group)
-        self.now += self.cost(size, algorithm) + (size * self.packing if len(group) > 1 else 0)
-        return mock.Mock()
+    def run(self, collective, tensors, *, algorithm, as_is, async_op, **_):
+        assert as_is and async_op
+        self.probed += (size := sum(each.nbytes for each in tensors))
+        return mock.Mock(seconds=self.cost(size, algorithm))
 
-    def combine(self, values, op):
-        self.now += self.latency
-        return list(values)
-
-    def monotonic(self):
-        return self.now
+    def times_of(self, work):
+        return 0.0, work.seconds
 
 
-def probed(link, size, tensors, **options):
-    with mock.patch.object(stopwatch, "time", link):
-        return probe.probe(
-            link,
-            torch.device("cpu"),
-            gradient_bytes=size,
-            tensors=tensors,
-            second_lane_from=0,
-            **{"compression": None, "only_algorithm": None, **options},
-        )
+def measured(link, size=96 * MIB, packed_share=1.0, stall=0.0, **options):
+    """After four steps of four groups each. The first step meets a stall."""
+    settings = bucketline.HookState(**options)._settings
+    buckets = tuple(Bucket((Parameter(f"w{at}", size // 4),)) for at in range(4))
+    probe = Probe(link, clock_for(CPU), CPU, settings, Workload("Net", buckets))
+    algorithms = ["direct"] if settings.compression else ["ring", "direct"]
+    probe.time_algorithms(algorithms)
+    with mock.patch.object(link, "lanes", 2):
+        probe.time_two_lanes(algorithms[0])
+    probe.time_algorithms(algorithms, only_start_ups=True)
+    plans = [
+        Plan("ddp", tuple(Group((at,), 0, name) for at in range(4)), settings.compression)
+        for name in algorithms
+    ]
+    sent, steps = encoded_bytes(size // 4, "float32", settings.compression) * packed_share, []
+    for number in range(4):
+        step = StepRecord(number, 0.0, None, [], plan=plans[number % len(plans)], collectives=4)
+        step.wire_bytes, step.unpacked_bytes = round(packed_share * 1000), 1000
+        for group in step.plan.groups:
+            seconds = link.cost(sent, group.algorithm) + stall * (number == 0)
+            step.calls.append(CallRecord(group, size // 4, (0.0, seconds)))
+        steps.append(step)
+    return probe.network(probe.own_figures(steps))
 
 
 @pytest.mark.parametrize("latency", [5e-6, 1e-3, 50e-3])
 @pytest.mark.parametrize("rate", [1.25e6, 1.25e8, 1e10])
-def test_probing_keeps_to_its_time_and_finds_the_cost_on_any_link(latency, rate):
-    link, size = SimulatedLink(latency, rate), 100 << 20
-    network = probed(link, size, tensors=100)
-    assert link.now < 3
-    assert network.curves["direct"](size) == pytest.approx(link.cost(size, "direct"), rel=0.01)
-    if latency < 0.01:
-        assert len(network.curves) == 5
+def test_few_probes_and_the_gradients_tell_the_cost_on_any_link(latency, rate):
+    network = measured(link := Link(latency, rate))
+    assert link.probed < 17 * MIB
+    for algorithm, curve in network.curves.items():
+        for size in (1024, MIB, 400 * MIB):
+            assert curve(size) == pytest.approx(link.cost(size, algorithm), rel=0.01)
+    assert list(network.curves) == ["ring", "direct"]
 
 
-class LimitedLink(SimulatedLink):
-    """A rate limiter lets `burst` bytes through at once. One message meets a stall."""
-
-    def __init__(self, rate, burst, stall=0.0, stalled_size=4 << 20):
-        super().__init__(25e-6, rate)
-        self.burst, self.stall, self.empty_at = burst, stall, -math.inf
-        self.stalled_size = stalled_size
-
-    def run(self, collective, tensors, *, algorithm, **_):
-        size = sum(each.nbytes for each in ([tensors] if torch.is_tensor(tensors) else tensors))
-        earliest = self.now - self.burst / self.rate
-        self.empty_at = max(self.empty_at, earliest) + self.cost(size, algorithm)
-        self.now = max(self.now + self.cost(0, algorithm), self.empty_at)
-        if size >= self.stalled_size:
-            self.now, self.stall = self.now + self.stall, 0.0
-        return mock.Mock()
+def test_probes_shrink_with_the_gradients():
+    measured(link := Link(), size=MIB)
+    assert link.probed < 0.3 * MIB
 
 
-@pytest.mark.parametrize(("burst", "stall"), [(32 << 10, 0), (1 << 20, 0), (128 << 10, 0.2)])
+@pytest.mark.parametrize(("burst", "stall"), [(32 << 10, 0), (128 << 10, 0.2)])
 def test_neither_a_limiters_burst_nor_a_stall_sets_the_rate(burst, stall):
-    link, size = LimitedLink(12.5e6, burst, stall), 4 << 20
-    costs = Costs(probed(link, size, tensors=8))
-    assert costs.sustained == pytest.approx(1.5 / link.rate, rel=0.03)
-    assert costs.of(10 * size, "float32").total == pytest.approx(15 * size / link.rate, rel=0.05)
+    link = Link(rate=12.5e6, burst=burst)
+    curves = measured(link, size=16 * MIB, stall=stall).curves.values()
+    assert min(curve.per_byte for curve in curves) == pytest.approx(1.5 / link.rate, rel=0.04)
 
 
-@pytest.mark.parametrize("stalled_size", [1 << 18, 1 << 20])
-def test_a_stall_passes_neither_for_a_start_up_nor_for_a_gain_from_lanes(stalled_size):
-    link = LimitedLink(30e6, burst=0, stall=0.03, stalled_size=stalled_size)
-    network = probed(link, 4 << 20, tensors=8)
-    expected = link.cost(stalled_size, "direct")
-    assert network.curves["direct"](stalled_size) == pytest.approx(expected, rel=0.03)
-    assert network.interference.transfers == pytest.approx(2, rel=0.03)
+@pytest.mark.parametrize("share", [0.4, 0.01])
+def test_the_curves_describe_the_link_although_the_gradients_are_packed(share):
+    curve = measured(link := Link(), packed_share=share).curves["direct"]
+    assert curve(64 * MIB) == pytest.approx(link.cost(64 * MIB, "direct"), rel=0.01)
 
 
-def test_codecs_are_timed_where_encoding_could_decide():
-    def timed(rate, **options):
-        return list(probed(SimulatedLink(5e-6, rate), 4 << 20, 1, **options).codec_curves)
-
-    assert timed(1e9, codecs_from=0) == ["fp16", "int8"]
-    assert timed(1e9, codecs_from=0, compression="int8") == ["int8", "fp16"]
-    assert timed(1e9, codecs_from=1) == timed(1e7, codecs_from=0) == []
+def test_beside_compression_a_probe_tells_what_exact_sums_cost():
+    network = measured(link := Link(), compression="int8")
+    for curve in (network.curves["direct"], network.codec_curves["int8"]):
+        assert curve(32 * MIB) == pytest.approx(link.cost(32 * MIB, "direct"), rel=0.01)
 
 
-def test_a_named_algorithm_is_compared_with_the_favourite():
-    def timed(name, **options):
-        return list(
-            probed(SimulatedLink(5e-6, 1e9), 4 << 20, 1, only_algorithm=name, **options).curves
-        )
-
-    assert timed("tree", tries_another=True) == ["tree", "direct"]
-    assert timed("direct", tries_another=True) == timed("direct") == ["direct"]
-
-
-def test_the_hierarchy_is_timed_only_where_there_are_levels():
-    link = SimulatedLink(5e-6, 1e10)
-    assert "hierarchical" not in probed(link, 1 << 20, tensors=1).curves
-    link.hosts = (0, 0, 2, 2)
-    network = probed(link, 1 << 20, tensors=1)
-    assert network.hosts == 2 and "hierarchical" in network.curves
-
-
-def test_over_nccl_only_its_own_all_reduce_is_timed():
-    for has_levels in (False, True):
-        assert probe._candidates(SimulatedLink(0, 1), "cuda", 1, has_levels) == ["nccl"]
-
-
-@pytest.mark.parametrize("nccl_serves", [True, False])
-def test_the_peer_transport_races_every_schedule_and_nccl_if_it_serves(nccl_serves):
-    link = SimulatedLink(0, 1)
-    link.gpu = mock.Mock(path="host slots", nccl_serves=nccl_serves)
-    for has_levels, first in ((False, "ring"), (True, "hierarchical")):
-        names = probe._candidates(link, "cuda", 1, has_levels)
-        assert len(set(names)) == len(names) == 5 + has_levels + nccl_serves
-        assert names[0] == first and (names[1] == "nccl") == nccl_serves
-
-
-def test_packing_is_timed_where_a_group_has_several_buckets():
-    link, size = SimulatedLink(5e-6, 1e10), 16 << 20
-    link.packing = 1e-10
-    fine, whole = (probed(link, size, tensors).curves["direct"] for tensors in (16, 1))
-    assert fine(1 << 20) == pytest.approx(whole(1 << 20))
-    assert fine(size) - whole(size) == pytest.approx(size * link.packing)
+@pytest.mark.parametrize(("sharing", "found"), [(1.2, 1.2), (1.9, 2), (3, 2)])
+def test_only_a_clear_gain_from_two_lanes_counts(sharing, found):
+    slowdowns = measured(Link(latency=5e-4, sharing=sharing)).interference
+    assert (slowdowns.startups, slowdowns.transfers) == pytest.approx((1, found), rel=0.01)

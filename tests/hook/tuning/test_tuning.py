@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import bucketline
 from bucketline import _planning
-from bucketline._hook.tuning import drift, gauge
+from bucketline._hook.tuning import drift, profiler
 from hook.harness import (
     Mlp,
     assert_close,
@@ -183,7 +183,7 @@ def _reuse(path):
     if dist.get_rank() == 0:
         bucketline.state_of(ddp).save_profile(path)
     dist.barrier()
-    with mock.patch.object(gauge, "probe", side_effect=AssertionError("probed")):
+    with mock.patch.object(profiler, "Probe", side_effect=AssertionError("probed")):
         for way in ("wrap", "bare"):
             calls = like_stock(run=functools.partial(train, steps=14), way=way, plan=path)
             assert [call["algorithm"] for call in calls] == ["tree"] * (1 + 13 * 6)

@@ -1,11 +1,14 @@
 """Finds the DDP module that calls a hook, and the hooks that a module calls."""
 
-import gc
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from bucketline._hook.ddp.compiler import never_compiled
 
 
 def uncompiled(module: Any) -> Any:
@@ -21,44 +24,55 @@ def calls_a_hook(ddp: DistributedDataParallel) -> bool:
     return hasattr(ddp, "reducer") and bool(ddp._get_ddp_logging_data().get("comm_hook"))
 
 
-def find_ddp(parameters: Sequence[torch.Tensor], state: object = None) -> DistributedDataParallel:
-    """The DDP module with a comm hook around `parameters`, by preference the one with `state`.
+class DdpFinder:
+    """`register_comm_hook` tells a state nothing about its module, so this watches forward passes.
 
-    `register_comm_hook` tells a hook nothing about its module, yet the process group, the join
-    mode and the number of parameters all decide what the right result is.
+    Its global forward hook costs every module a call, so it comes off once the module is found.
     """
-    wanted = set(map(id, parameters))
-    found = [
-        ddp
-        for ddp in _all_ddp_modules()
-        if registered_states(ddp) and wanted <= set(map(id, ddp.module.parameters()))
-    ]
-    if not found:
-        raise RuntimeError(
-            "comm_hook was called by something other than DistributedDataParallel; "
-            "use bucketline.attach(ddp)"
-        )
-    return max(found, key=lambda ddp: any(each is state for each in registered_states(ddp)))
 
+    def __init__(self, state: object) -> None:
+        self._state = weakref.ref(state)
+        self._seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._remove_hook: Callable[[], object] | None = None
 
-def _all_ddp_modules() -> list[DistributedDataParallel]:
-    classes = set(_with_subclasses(DistributedDataParallel))
+    def start(self) -> None:
+        if self._remove_hook is None:
+            own, seen = weakref.proxy(self), self._seen
 
-    def search() -> list[DistributedDataParallel]:
-        return [each for each in gc.get_referrers(*classes) if type(each) in classes]
+            def before_forward(module: torch.nn.Module, _: object) -> None:
+                if isinstance(module, DistributedDataParallel):
+                    own._note(module)
+                elif not torch.compiler.is_compiling():  # where it would break the graph
+                    # `ddp.forward(...)` runs no hooks of its own, but calls the module inside.
+                    ddp = DistributedDataParallel._get_active_ddp_module()
+                    if ddp is not None and ddp not in seen:
+                        own._note(ddp)
 
-    if found := search():
-        return found
-    # The collector does not list what gc.freeze() has set aside.
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    found = search()
-    if was_frozen:
-        gc.freeze()
-    return found
+            handle = register_module_forward_pre_hook(before_forward)
+            self._remove_hook = weakref.finalize(self, handle.remove)
 
+    def stop(self) -> None:
+        remove_hook, self._remove_hook = self._remove_hook, None
+        if remove_hook is not None:
+            remove_hook()
 
-def _with_subclasses(cls: type[object]) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _with_subclasses(subclass)
+    def find(self, parameters: Sequence[torch.Tensor]) -> DistributedDataParallel | None:
+        """The module around `parameters`. If none has been called yet, it goes on watching."""
+        wanted = set(map(id, parameters))
+        hooked = filter(registered_states, self._seen)
+        found = [ddp for ddp in hooked if wanted <= set(map(id, ddp.module.parameters()))]
+        if not found:
+            self.start()
+            return None
+        self.stop()
+        return max(found, key=self._has_the_state)
+
+    @never_compiled
+    def _note(self, ddp: DistributedDataParallel) -> None:
+        self._seen.add(ddp)
+        if self._has_the_state(ddp):
+            self.stop()
+
+    def _has_the_state(self, ddp: DistributedDataParallel) -> bool:
+        """A hook around ours may have registered a state of its own."""
+        return any(each is self._state() for each in registered_states(ddp))

@@ -5,7 +5,7 @@ the hook.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bucketline import _streams
 from bucketline._hook.ddp.compiler import is_compiled
-from bucketline._hook.ddp.discovery import find_ddp, uncompiled
+from bucketline._hook.ddp.discovery import uncompiled
 from bucketline._hook.ddp.layout import Contents
 from bucketline._hook.settings import Settings
 from bucketline._planning import Profile
@@ -25,35 +25,52 @@ PYTHON_REDUCER = (
 
 
 class DdpModule:
-    """A DDP module, held weakly because it holds the hook's state."""
+    """A DDP module, held weakly because it holds the hook's state.
 
-    def __init__(self, ddp: DistributedDataParallel) -> None:
+    While none is bound, the answers are the last one's or DDP's defaults. That is so on a rank that
+    has joined before its first forward pass, and for one pass after a model was wrapped anew.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
+        self.process_group, self.device = process_group, device
+        self.bound: Callable[[], DistributedDataParallel | None] = lambda: None
+        self.name = "an unknown module"
+        self.parameters: dict[str, torch.Tensor] = {}
+        self.reduced: list[torch.Tensor] = []
+        self.dense: list[torch.Tensor] = []
+        self.has_sparse = False
+        self.divides_by_active_while_unbound = False
+        self._names: dict[int, str] = {}
+        self._last_mode = (False, False)
+
+    @staticmethod
+    def of(ddp: DistributedDataParallel) -> "DdpModule":
+        module = DdpModule(ddp.process_group, ddp.device)
+        module.bind(ddp)
+        return module
+
+    def bind(self, ddp: DistributedDataParallel) -> None:
         _check_supported(ddp)
-        self._ddp = weakref.ref(ddp)
-        self._last_mode: tuple[bool, bool] = (ddp.static_graph, ddp.find_unused_parameters)
+        self.bound = weakref.ref(ddp)
+        self._mode()
+        if self.parameters:
+            return
         module = uncompiled(ddp.module)
         self.name = type(module).__name__
-        self.device: torch.device = ddp.device
-        self.process_group: dist.ProcessGroup = ddp.process_group
         # A checkpoint must not depend on whether parts of the model were compiled.
-        self.parameters: dict[str, torch.Tensor] = {
+        self.parameters = {
             name.replace("_orig_mod.", ""): parameter
             for name, parameter in module.named_parameters()
         }
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
-        reduced, sparse = ddp._build_params_for_reducer()
-        self.reduced: list[torch.Tensor] = reduced
-        self.dense = [each for each, flag in zip(reduced, sparse, strict=True) if not flag]
+        self.reduced, sparse = ddp._build_params_for_reducer()
+        self.dense = [each for each, flag in zip(self.reduced, sparse, strict=True) if not flag]
         self.has_sparse = any(sparse)
 
     @property
     def ddp(self) -> DistributedDataParallel:
-        ddp = self._ddp()
-        if ddp is None:
-            # The model was wrapped anew and the state registered again, as frameworks do.
-            ddp = find_ddp(list(self.parameters.values()))
-            _check_supported(ddp)
-            self._ddp = weakref.ref(ddp)
+        if (ddp := self.bound()) is None:
+            raise RuntimeError("the hook's DDP module no longer exists")
         return ddp
 
     @property
@@ -85,24 +102,27 @@ class DdpModule:
     @property
     def has_compiled_blocks(self) -> bool:
         """Parts of the model are compiled, but not the whole."""
-        if (ddp := self._ddp()) is None:
+        if (ddp := self.bound()) is None:
             return False
         whole, *parts = map(is_compiled, ddp.module.modules())
         return any(parts) and not whole
 
     @property
     def wraps_our_hook(self) -> bool:
-        hook = self.ddp._comm_hooks[-1][0]
+        if (ddp := self.bound()) is None:
+            return False
+        hook = ddp._comm_hooks[-1][0]
         return getattr(hook, "_itself", None) is not hook
 
     @property
     def keeps_its_buckets(self) -> bool:
         """Whether it has rebuilt them already, or never will."""
-        return self.finds_unused or self.ddp._has_rebuilt_buckets
+        ddp = self.bound()
+        return ddp is not None and (self.finds_unused or ddp._has_rebuilt_buckets)
 
     def _mode(self) -> tuple[bool, bool]:
         """Read anew while DDP lives, since `_set_static_graph()` changes it after it is built."""
-        if (ddp := self._ddp()) is not None:
+        if (ddp := self.bound()) is not None:
             self._last_mode = (ddp.static_graph, ddp.find_unused_parameters)
         return self._last_mode
 
@@ -126,12 +146,13 @@ class DdpModule:
         if settings.algorithm == "nccl" and not self.is_on_gpu:
             raise ValueError("algorithm='nccl' needs the model on a CUDA device; it is on the CPU")
         if isinstance(settings.plan, Profile):
-            buckets = [self.contents([parameter]).describe() for parameter in self.dense]
+            buckets = [self.layout_of([parameter]).describe() for parameter in self.dense]
             settings.plan.check_model(self.name, buckets)
 
     def divides_by_active_ranks(self) -> bool:
         """Whether `join(divide_by_initial_world_size=False)` is in effect."""
-        ddp = self.ddp
+        if (ddp := self.bound()) is None:
+            return self.divides_by_active_while_unbound
         if ddp.process_group is not self.process_group:
             raise RuntimeError("DDP's process group was replaced; wrap the model again")
         join = ddp._join_config
@@ -139,8 +160,10 @@ class DdpModule:
             join.enable and join.is_first_joinable and not ddp._divide_by_initial_world_size
         )
 
-    def contents(self, parameters: Sequence[torch.Tensor]) -> Contents:
+    def layout_of(self, parameters: Sequence[torch.Tensor]) -> Contents:
         key = tuple(map(id, parameters))
+        for each in () if self.parameters else key:
+            self._names.setdefault(each, f"parameter {len(self._names)}")
         if not all(each in self._names for each in key):
             raise ValueError(
                 f"this HookState serves a DDP module around {self.name}, but got the gradients "

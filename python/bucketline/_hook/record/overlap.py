@@ -45,7 +45,5 @@ def _summary(recorder: Recorder, plan: Plan, objection: str | None) -> str:
 
 def _gathering(steps: Sequence[StepRecord]) -> float:
     """How long the all-gathers run after a backward pass. Only the host measures that."""
-    ends = [
-        [each.times[1] - step.end for each in step.transfers if each.times] for step in steps[:-1]
-    ]
+    ends = [[each.times[1] - step.end for each in step.calls if each.times] for step in steps[:-1]]
     return float(statistics.median(max([0.0, *each]) for each in ends))

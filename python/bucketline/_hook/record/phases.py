@@ -13,8 +13,8 @@ class Phase(NamedTuple):
     end: Mark
 
 
-class Shares(NamedTuple):
-    """Together they make up the step."""
+class Breakdown(NamedTuple):
+    """In seconds. Together they make up the step."""
 
     outside: float  # of forward and backward
     passes: float
@@ -25,7 +25,7 @@ def phases(step: StepRecord) -> Iterator[Phase]:
     """They follow each other without gaps, beginning with what ends the step before."""
     borders = [] if step.updated is None else [("update", step.updated)]
     for each in step.passes:
-        borders += [("other", each.start), ("forward", each.turn)]
+        borders += [("other", each.start), ("forward", each.forward_end)]
         if each.end is not None:
             borders.append(("backward", each.end))
     if step.passes and step.passes[-1].end is not None:
@@ -36,7 +36,7 @@ def phases(step: StepRecord) -> Iterator[Phase]:
         start = end
 
 
-def shares(clock: Clock, step: StepRecord) -> Shares:
+def breakdown(clock: Clock, step: StepRecord) -> Breakdown:
     seconds = dict.fromkeys(("update", "other", "forward", "backward", "wait"), 0.0)
     for kind, start, end in phases(step):
         seconds[kind] += clock.seconds(start, end)
@@ -46,4 +46,4 @@ def shares(clock: Clock, step: StepRecord) -> Shares:
         seconds["other" if is_early else "forward"] -= waited
         seconds["wait"] += waited
     outside = seconds["update"] + seconds["other"]
-    return Shares(outside, seconds["forward"] + seconds["backward"], seconds["wait"])
+    return Breakdown(outside, seconds["forward"] + seconds["backward"], seconds["wait"])

@@ -15,7 +15,7 @@ _KEPT_STEPS = 100
 _KEPT_PASSES = 128  # of one step
 
 
-class Transfer(NamedTuple):
+class CallRecord(NamedTuple):
     group: Group
     bytes: int  # before compression
     times: tuple[float, float] | None  # its start and end; known on the host only
@@ -57,7 +57,7 @@ class Pass:
     """A forward pass, and the backward pass that follows it."""
 
     start: Mark
-    turn: Mark = None
+    forward_end: Mark = None
     end: Mark = None  # known only where gradients accumulate
 
 
@@ -81,11 +81,11 @@ class StepRecord:
     collectives: int = 0
     wire_bytes: int = 0  # to other hosts
     unpacked_bytes: int = 0  # the same, without lossless coding
-    transfers: list[Transfer] = field(default_factory=list)
+    calls: list[CallRecord] = field(default_factory=list)
 
     @property
     def backward_start(self) -> Mark:
-        return self.passes[-1].turn if self.passes else self.start
+        return self.passes[-1].forward_end if self.passes else self.start
 
 
 class Recorder:
@@ -97,7 +97,7 @@ class Recorder:
         self._passes: list[Pass] = []
         self._ready_by_parameter: dict[int, Mark] = {}
         self._is_in_forward = False
-        self._processor_at_turn = 0.0
+        self._processor_at_forward_end = 0.0
         self._sent = (0, 0)
         self.deferral = Deferral()  # of the coming step
         self.optimizers: set[type] = set()
@@ -111,17 +111,17 @@ class Recorder:
 
     def begin_forward(self) -> None:
         passes = self._passes
-        if passes and passes[-1].turn is None:
+        if passes and passes[-1].forward_end is None:
             passes.pop()  # it raised
         elif len(passes) == _KEPT_PASSES:
             merged = passes.pop()
-            passes[-1].end = merged.end or merged.turn
+            passes[-1].end = merged.end or merged.forward_end
         passes.append(Pass(self.clock.now()))
         self._is_in_forward = True
 
     def end_forward(self) -> None:
         self._is_in_forward = False
-        self._turn()
+        self._mark_forward_end()
 
     def begin_backward(self) -> None:
         """Ends a forward pass that runs backward itself, as in Lightning's manual optimization."""
@@ -130,19 +130,19 @@ class Recorder:
             since = self._passes[-1].end if self._passes else self._updated or self._start
             if since is not None:
                 self._passes.append(Pass(since))
-            self._turn()
+            self._mark_forward_end()
 
     def note_gradient(self, parameter_id: int) -> None:
         self._ready_by_parameter[parameter_id] = self.clock.now()
 
     def end_pass(self) -> None:
-        if self._passes and self._passes[-1].turn is not None:
+        if self._passes and self._passes[-1].forward_end is not None:
             self._passes[-1].end = self.clock.now()
 
-    def _turn(self) -> None:
-        if self._passes and self._passes[-1].turn is None:
-            self._passes[-1].turn = self.clock.now()
-            self._processor_at_turn = time.thread_time()
+    def _mark_forward_end(self) -> None:
+        if self._passes and self._passes[-1].forward_end is None:
+            self._passes[-1].forward_end = self.clock.now()
+            self._processor_at_forward_end = time.thread_time()
 
     def begin_step(self, number: int, *, is_timed: bool) -> StepRecord:
         self.begin_backward()
@@ -157,7 +157,7 @@ class Recorder:
         step.backward_end = self.clock.now()
         step.ready_by_parameter, self._ready_by_parameter = self._ready_by_parameter, {}
         if step.passes:
-            step.processor = time.thread_time() - self._processor_at_turn
+            step.processor = time.thread_time() - self._processor_at_forward_end
 
     def end_step(self, step: StepRecord, sent: tuple[int, int]) -> None:
         """`sent` has the wire's bytes and the unpacked ones, since the hook connected."""
@@ -174,10 +174,6 @@ class Recorder:
     def longest_step(self) -> float:
         """Of the last few."""
         return max((self.clock.seconds(step.start, step.end) for step in self.timed(5)), default=0)
-
-    def skip_pause(self) -> None:
-        """Keeps the time since the last step, spent on planning, out of the next."""
-        self._start = self.clock.now()
 
     def timed(self, count: int) -> list[StepRecord]:
         """Those of the last `count` steps that were timed."""

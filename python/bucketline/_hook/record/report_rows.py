@@ -14,7 +14,7 @@ def summary_rows(report: Report, has_settled: bool, unpacked_bytes: int | None) 
     lanes = _text.count(len({group.lane for group in report.groups}), "lane")
     plan = f"{report.plan}: {_text.count(len(report.groups), 'group')} on {lanes}"
     if not has_settled and report.predicted_step_ms is None:
-        plan = "still profiling, which takes about 10 steps; until then steps can be slower"
+        plan = "still profiling, which takes about 8 steps"
     elif not has_settled:
         plan += "; profiling again, since the step times have changed"
     times = {"measured": report.measured_step_ms, "predicted": report.predicted_step_ms}

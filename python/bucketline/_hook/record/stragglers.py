@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from bucketline._hook.record.phases import Shares
+from bucketline._hook.record.phases import Breakdown
 
 _LOG = logging.getLogger("bucketline")
 
@@ -61,7 +61,7 @@ class Stragglers:
         # The typical wait of whichever rank came last, in the steps from this number on.
         self.least_wait, self.since = 0.0, -1
 
-    def figures(self, steps: Mapping[int, Shares], numbers: range) -> list[float]:
+    def figures(self, steps: Mapping[int, Breakdown], numbers: range) -> list[float]:
         """To be combined by "max". `steps` are those of `numbers` that this rank has timed."""
         ranges = [-math.inf] * (4 * len(self._hostnames))
         if len(steps) >= _FEWEST_STEPS:

@@ -30,7 +30,7 @@ def events(recorder: Recorder, rank: int, offset: float) -> Iterator[Event]:
             yield Event("update", COMPUTE_TRACK, arrival, end, step.number - 1, rank)
 
         timed = [
-            (each.times, each.group, each.bytes, each.half) for each in step.transfers if each.times
+            (each.times, each.group, each.bytes, each.half) for each in step.calls if each.times
         ]
         for (start, end), group, size, half in sorted(timed, key=lambda each: each[0][1]):
             start, end = start + offset, end + offset

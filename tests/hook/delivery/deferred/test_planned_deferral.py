@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 import time
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,12 +12,11 @@ from torch import nn
 import bucketline
 from bucketline._hook.record.clock import clock_for
 from bucketline._hook.record.overlap import overlap_rows
-from bucketline._hook.record.recorder import LateUpdate, Recorder, Transfer
-from bucketline._hook.tuning.gauge import JobGauge
+from bucketline._hook.record.recorder import CallRecord, LateUpdate, Recorder
 from bucketline._planning import Group, Plan
 from bucketline._planning.model.links import Link, link_network
 from hook.deferring import deferring, pending, sgd, usual_loop
-from hook.harness import Mlp, hooked, loss_of, seeded
+from hook.harness import Mlp, hooked, loss_of, on_network, seeded
 from ranks import run_ranks
 
 
@@ -40,12 +38,7 @@ def _report(ddp):
 def _on_a_link(gbit, model=None, *, has_spare_core=True):
     """The hook profiles the model for real, and is told of this link."""
     network = dataclasses.replace(link_network(2, Link.of(gbit, 25), 1), spare_core=has_spare_core)
-    with mock.patch.multiple(
-        JobGauge,
-        time_network=lambda *_, **__: network,
-        has_spare_core=lambda _: has_spare_core,
-        slowdowns=lambda *_: (1.0, 1.0),
-    ):
+    with on_network(network):
         ddp = hooked(model or seeded(_Slow), overlap_forward=True)
         usual_loop(ddp)
     return ddp
@@ -126,7 +119,7 @@ def test_the_report_says_how_much_was_hidden():
     for number in range(3):
         step = recorder.begin_step(number, is_timed=True)
         step.plan, step.end = plan, float(number)
-        step.transfers.append(Transfer(group, 8, (number, number + 0.005), "second"))
+        step.calls.append(CallRecord(group, 8, (number, number + 0.005), "second"))
         step.deferral.late_updates.append(LateUpdate(0.0, 0.001, 0.002))
         recorder.steps.append(step)
     summary = "1 group deferred, which hides 4.00 of 5.00 ms of all-gathers"

@@ -13,9 +13,10 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.dlpack import from_dlpack
 
+from bucketline._hook.background import Background
 from bucketline._hook.backward import Backward
 from bucketline._hook.control import Control
-from bucketline._hook.ddp.arrival import at_end_of_backward
+from bucketline._hook.ddp.autograd import at_end_of_backward
 from bucketline._hook.ddp.layout import Contents, Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery.deferred import optimizers, placeholder
@@ -135,12 +136,15 @@ class Deferred(Synchronous):
     def adopt(self, layout: Layout) -> None:
         self._own_buffers.clear()
 
-    def deliver(self, backward: Backward) -> None:
-        self._vote.count()
+    def end_sending(self, backward: Backward) -> None:
         self._has_deferred |= bool(backward.halved)
-        if self._has_deferred:
-            self._checksums.count_step(is_active=backward.is_active)
-        groups = self._gathering.start(backward)
+        on_thread = self._has_deferred and not self._module.is_on_gpu
+        second_round = functools.partial(self._start_second_round, backward)
+        backward.background = Background(second_round, queue=self, on_thread=on_thread)
+
+    def deliver(self, backward: Backward) -> None:
+        assert backward.background is not None
+        groups = backward.background.result()
         if not groups or not self._can_wait(backward):
             super().deliver(backward)
             return
@@ -169,6 +173,12 @@ class Deferred(Synchronous):
         self._step.release()
         STEPS.discard(self._step)
         optimizers.follow_steps()
+
+    def _start_second_round(self, backward: Backward) -> list[PendingGroup]:
+        self._vote.count()
+        if self._has_deferred:
+            self._checksums.count_step(is_active=backward.is_active)
+        return self._gathering.start(backward)
 
     def _can_wait(self, backward: Backward) -> bool:
         """All ranks that have not joined answer alike."""

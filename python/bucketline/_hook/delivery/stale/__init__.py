@@ -41,6 +41,7 @@ class Stale(Delivery):
 
     def _start(self, saved: Checkpoint) -> None:
         module = self._module
+        self._has_resumed = saved.steps > 0
         self._outgoing = BucketCopies()
         self._pending = BucketCopies(saved.pending)  # empty until the pipeline has filled
         self._pending_scale = saved.pending_scale  # how many times the true gradients those are
@@ -50,9 +51,10 @@ class Stale(Delivery):
         self._is_skipping = False  # this step, which GradScaler will skip too
         self._progress: Poll | None = None
         self._has_compared_progress = False
-        self._idle_step = IdleStep(module.parameters.values())
         self._guard = AccumulationGuard(module.dense, some_go_unused=module.finds_unused)
         self._loop = LoopGuard(module.dense, self._settings.grad_scaler)
+        # After the guard, whose optimizer hook needs the gradients that this one hides.
+        self._idle_step = IdleStep(module.parameters.values())
         self._remove_hooks = weakref.finalize(
             self, _remove_hooks, self._idle_step, self._guard, self._loop
         )
@@ -101,8 +103,13 @@ class Stale(Delivery):
             backward.complete(lambda index: buffers[index].zero_())
 
     def end_step(self, backward: Backward) -> None:
-        if not backward.step.staleness:
-            return
+        if backward.step.staleness:
+            self._swap_copies(backward)
+        # A marked gradient is clipped by other kernels, and a resumed run must keep its bits.
+        if not (self._has_resumed and self._settings.is_deterministic):
+            self._loop.scaler_guard.mark_gradients()
+
+    def _swap_copies(self, backward: Backward) -> None:
         if self._is_skipping:
             self._is_skipping = False
             return

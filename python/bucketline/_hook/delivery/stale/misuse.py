@@ -1,13 +1,13 @@
 """Refuses training loops whose gradients would go wrong a step late."""
 
-import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as optimizers
 
 from bucketline._hook.ddp.compiler import never_compiled
+from bucketline._hook.delivery.stale.scaler import ScalerGuard
 
 # A loop shows its habits early, and a hook on every optimizer is not free.
 _WATCHED_PASSES = 100
@@ -17,14 +17,15 @@ _REPEATS = 3
 
 
 class LoopGuard:
-    """Watches which optimizers follow each backward pass, and who calls them."""
+    """Watches which optimizers follow each backward pass."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], scaler: GradScaler | None) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], scaler: GradScaler | None) -> None:
         self._ids = set(map(id, parameters))
         self._scaler = scaler
         self._scale = 0.0
         self._stepped: set[int] = set()  # the optimizers, since the last pass
         self._history: list[set[int]] = []
+        self.scaler_guard = ScalerGuard(parameters, scaler)
         self._handles = [optimizers.register_optimizer_step_pre_hook(self._note_step)]
 
     def note_pass(self) -> None:
@@ -46,6 +47,7 @@ class LoopGuard:
             self.remove()
 
     def remove(self) -> None:
+        self.scaler_guard.remove()
         while self._handles:
             self._handles.pop().remove()
 
@@ -55,11 +57,7 @@ class LoopGuard:
         if self._ids.isdisjoint(own):
             return
         self._stepped.add(id(optimizer))
-        if (scaler := _calling_scaler()) is not None and scaler is not self._scaler:
-            raise RuntimeError(
-                "staleness=1 has to follow the loss scale, but the hook was not given the "
-                "GradScaler that steps this optimizer; pass it as grad_scaler="
-            )
+        self.scaler_guard.remove()
 
 
 def _takes_turns(history: Sequence[set[int]]) -> bool:
@@ -69,11 +67,3 @@ def _takes_turns(history: Sequence[set[int]]) -> bool:
         for cycle in cycles
         if any(each != cycle[0] for each in cycle)
     )
-
-
-def _calling_scaler() -> GradScaler | None:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not GradScaler.step.__code__:
-        frame = frame.f_back
-    scaler: GradScaler | None = None if frame is None else frame.f_locals["self"]
-    return scaler if scaler is not None and scaler.is_enabled() else None

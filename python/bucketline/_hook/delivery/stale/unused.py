@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from bucketline._hook.ddp.arrival import at_end_of_backward
+from bucketline._hook.ddp.autograd import after_ddp_has_finished
 
 
 class UnusedParameters:
@@ -31,8 +31,7 @@ class UnusedParameters:
                     parameter.grad.copy_(value)
             self.absent = absent
 
-        # DDP may have yet to queue its own callback, so one queued here could precede it.
-        at_end_of_backward(lambda: at_end_of_backward(correct))
+        after_ddp_has_finished(correct)
 
 
 def _version(gradient: torch.Tensor | None) -> int | None:

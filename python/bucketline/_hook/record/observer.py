@@ -9,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim import optimizer as optimizers
 from torch.utils.hooks import RemovableHandle
 
-from bucketline._hook.ddp.arrival import at_end_of_backward
+from bucketline._hook.ddp.autograd import at_end_of_backward
 from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.record.recorder import Recorder
@@ -27,7 +27,7 @@ def _note_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             recorder.end_update(type(optimizer))
 
 
-class Landmarks:
+class StepObserver:
     """It watches gradients only where that tells something new, as each costs a call to Python."""
 
     def __init__(self, recorder: Recorder, parameters: Sequence[torch.Tensor]) -> None:
@@ -41,7 +41,7 @@ class Landmarks:
             _STEP_HOOKS.append(optimizers.register_optimizer_step_post_hook(_note_optimizer_step))
 
     def follow(self, layout: Layout, *, is_profiling: bool) -> None:
-        """Between two backward passes."""
+        """Before a forward pass."""
         wanted = (layout, is_profiling, self._recorder.has_unusual_passes)
         if wanted == self._watched:
             return
@@ -51,9 +51,9 @@ class Landmarks:
             # Which of them is ready first depends on whether DDP has rebuilt its buckets.
             for key in {layout[0].key[0], layout[0].key[-1]}:
                 self._before_gradient(key, functools.partial(_note_backward, recorder))
-        for contents in layout if is_profiling else ():
-            if contents.describe().is_split_by(min(FINER_CAPS_MB)):
-                for key in contents.key:
+        for bucket in layout if is_profiling else ():
+            if bucket.describe().is_split_by(min(FINER_CAPS_MB)):
+                for key in bucket.key:
                     self._before_gradient(key, functools.partial(recorder.note_gradient, key))
 
     def close(self) -> None:
