@@ -149,10 +149,7 @@ class Probe:
         if self._context.world_size == 1:
             return
         # On streams of their own, so that compute never waits for another rank's probes.
-        streams = [
-            _streams.cuda.Stream(self._device) if self._is_on_gpu else None
-            for _ in range(lanes)  # type: ignore[attr-defined]
-        ]
+        streams = [_new_stream(self._device) for _ in range(lanes)]
         calls: dict[int, list[_Seconds]] = collections.defaultdict(list)
         # The first call only waits for the last rank. The ranks leave a small call at different
         # times, which evens out over two.
@@ -199,6 +196,10 @@ class Probe:
             target.copy_(source)
         end, size = clock.now(), repeats * self._largest
         self._copies.append(lambda: clock.seconds(start, end) / size)
+
+
+def _new_stream(device: torch.device) -> _streams.Stream | None:
+    return type(_streams.current(device))(device) if _streams.is_gpu(device) else None
 
 
 def _time_in_calls(step: StepRecord) -> float:
