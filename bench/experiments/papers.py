@@ -10,9 +10,8 @@ from bench.harness.training_job import measure, ours
 from bench.workloads.scenarios import RANKS, RESNET, fit
 from bucketline._planning import PLAN_NAMES, Interference
 from bucketline._planning.formats.trace_file import load_trace
-from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.links import linear_network
-from bucketline._planning.planners.comparison import compare
+from bucketline._planning.planners.comparison import Comparison
 
 # MG-WFBP's all-reduce on 16 K80s with 10GbE.
 _PAPER_RANKS, _PAPER_STARTUP, _PAPER_PER_BYTE = 16, 972e-6, 1.97e-9
@@ -62,7 +61,7 @@ def merging_simulated(run: Run) -> None:
             linear_network(ranks, _PAPER_STARTUP * hops, per_byte),
             interference=Interference(transfers=2),
         )
-        predictions = compare(load_trace(RESNET), network, Hosts(), lanes=2).predictions
+        predictions = Comparison(load_trace(RESNET), network).predictions
         ms = {name: each.step * 1e3 for name, each in predictions.items()}
         rows.append({"Ranks": ranks} | _plan_columns(ms))
     run.table("The resnet trace simulated on MG-WFBP's cluster, in ms", rows)

@@ -17,12 +17,17 @@ from bucketline._cli.bench_setup import plan_sweep
 from bucketline._microbenchmark.case import Buffers, Case
 from bucketline._microbenchmark.sweep import Sweep, measure
 from bucketline._options import OPS
+from cli.command import run_command
 from ranks import run_python, run_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def _run(arguments, **options):
+    return run_command(arguments.split(), **options)
+
+
+def _run_in_a_new_python(arguments, **options):
     return run_python("-m", "bucketline", *arguments.split(), **options)
 
 
@@ -52,7 +57,7 @@ def test_the_table_has_the_columns_of_nccl_tests():
 
 
 def test_bench_joins_a_torchrun_job():
-    done = _run(
+    done = _run_in_a_new_python(
         "bench all_gather -b 4K -e 4K -g 1 -n 3 --lanes 2 --transport tcp --json",
         under_torchrun=True,
     )
@@ -174,17 +179,17 @@ def test_a_mistake_that_only_the_ranks_can_see_gets_one_line():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "under_torchrun", "words"),
+    ("arguments", "as_job", "words"),
     [
         ("bench all_reduce -e 16 -n 1", False, "measuring 16 B (2 of 2)"),
-        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", False, "other options on 8 ranks"),
+        (f"simulate {SAMPLES}/layers.csv --ranks 2,8", False, "other options"),
         ("info", True, "measuring link 2 of 2"),
     ],
     ids=("bench", "simulate", "info"),
 )
-def test_progress_goes_to_a_terminal_and_is_wiped(arguments, under_torchrun, words):
+def test_progress_goes_to_a_terminal_and_is_wiped(arguments, as_job, words):
     screen, terminal = pty.openpty()
-    done = _run(f"{arguments} --json", under_torchrun=under_torchrun, stderr=terminal)
+    done = _run(f"{arguments} --json", as_job=as_job, stderr=os.ttyname(terminal))
     os.set_blocking(screen, False)
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
@@ -196,7 +201,7 @@ def test_progress_goes_to_a_terminal_and_is_wiped(arguments, under_torchrun, wor
 def test_a_reader_that_leaves_is_no_failure():
     reader, writer = os.pipe()
     os.close(reader)
-    done = _run("bench all_reduce", stdout=writer)
+    done = _run_in_a_new_python("bench all_reduce", stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
 
@@ -212,7 +217,7 @@ def test_info_describes_the_build(capsys):
 
 
 def test_info_under_torchrun_checks_the_links():
-    facts = json.loads(_run("info --json", under_torchrun=True).stdout)
+    facts = json.loads(_run("info --json", as_job=True).stdout)
     assert [rank["transports"] for rank in facts["ranks"]] == [["shm"], ["shm"]]
     assert [(link["from"], link["to"]) for link in facts["links"]] == [(0, 1), (1, 0)]
     assert all(link["latency_us"] > 0 and link["gbit"] > 0 for link in facts["links"])

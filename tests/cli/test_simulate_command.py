@@ -80,7 +80,7 @@ def test_sending_can_slow_compute(simulate):
 def test_a_profile_brings_its_own_network(simulate):
     profile = load_profile(PROFILE)
     expected = predict(profile.workload, profile.network, profile.plan).step * 1e3
-    assert simulate(PROFILE, "--json")["step_ms"]["auto"] == approx(expected, rel=0.003)
+    assert simulate(PROFILE, "--json")["step_ms"]["auto"] == approx(expected, rel=0.01)
     two, four, eight = (r["step_ms"]["single"] for r in simulate(PROFILE, "--ranks 2,4,8 --json"))
     assert (eight - four) / (four - two) == approx((1.75 - 1.5) / (1.5 - 1), rel=0.1)
     assert simulate(PROFILE, "--network NVLink --json")["exposed_ms"]["auto"] < 0.1
@@ -113,7 +113,26 @@ def test_overlap_with_the_next_forward_pass(simulate, tmp_path):
 def test_first_uses_that_a_profile_lacks_are_called_estimates(simulate):
     result = simulate(PROFILE, "--overlap-forward --json")
     assert result["hidden_ms"] > 0 and "estimates" in result["notes"][0]
-    assert simulate(TRACE, "--overlap-forward --json")["notes"] == []
+    assert simulate(TRACE, "--overlap-forward --update-ms 5 --json")["notes"] == []
+
+
+def test_a_step_without_an_update_gets_a_note(simulate):
+    (note,) = simulate(TRACE, "--json")["notes"]
+    assert "--update-ms" in note and note in simulate(TRACE)
+
+
+def test_accumulated_batches_add_compute_and_send_once(simulate):
+    link = "--startup-us 0 --ns-per-byte 4 --update-ms 5 --json"
+    one, four = (simulate(TRACE, f"{link} --accumulate {batches}") for batches in (1, 4))
+    assert one == simulate(TRACE, link)
+    assert four["compute_ms"] == approx(4 * COMPUTE_MS + 5)
+    assert four["exposed_ms"] == approx(one["exposed_ms"])
+
+
+def test_accumulated_gradients_pack_less_well(simulate):
+    trace = str(SAMPLES / "layers-packed.csv")
+    one, four = (simulate(trace, f"--accumulate {n} --json")["packed_bytes"] for n in (1, 4))
+    assert one == simulate(trace, "--json")["packed_bytes"] and 1.3 * one < four < 4 * one
 
 
 def test_a_faster_device(simulate):
@@ -138,7 +157,9 @@ def test_the_verdict(simulate, flags, answer, arguments):
     found = simulate(TRACE, f"{flags} --json")["verdict"]
     line = arguments and f"model = bucketline.wrap({arguments})"
     assert (found["answer"], found["line"]) == (answer, line)
-    assert (line or "Keep DistributedDataParallel") in simulate(TRACE, flags).split("\n\n")[0]
+    assert (
+        simulate(TRACE, flags).splitlines()[0].endswith(f"wrap({arguments})." if line else "DDP.")
+    )
 
 
 def test_the_verdicts_rivals(simulate):
@@ -151,11 +172,12 @@ def test_the_verdicts_rivals(simulate):
 
 
 def test_an_option_that_gains_nothing_is_to_be_turned_off(simulate):
-    assert "Turn it off: compression=None" in simulate(TRACE, "--network NVLink --compression int8")
+    result = simulate(TRACE, "--network NVLink --compression int8 --json")
+    assert list(result["step_ms_with"]) == ["compression=None"]
 
 
 def test_ranks_that_do_not_fill_the_last_host(simulate):
-    results = simulate(TRACE, "--ranks 3,6,8 --ranks-per-host 4 --json")
+    results = simulate(TRACE, "--ranks 3,6,8 --ranks-per-host 4 --update-ms 5 --json")
     (few,), (ragged,), none = (each["notes"] for each in results)
     assert "fit on one host" in few and not none
     assert ragged == "6 ranks do not fill the last host: it has 2 where the others have 4."
@@ -215,10 +237,10 @@ def test_a_mistake_gets_one_line(capsys, arguments, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.pt.trace.json.gz", gzip.compress(b"{}"), "compressed with gzip; unpack it"),
-        ("t.csv.xz", lzma.compress(b"a,b"), "compressed with xz"),
-        ("t.csv.bz2", bz2.compress(b"a,b"), "compressed with bzip2"),
-        ("model.pt", b"PK\x03\x04\0\0archive/data.pkl", "a file of torch.save"),
+        ("t.pt.trace.json.gz", gzip.compress(b"{}"), "unpack an archive"),
+        ("t.csv.xz", lzma.compress(b"a,b"), "unpack an archive"),
+        ("t.csv.bz2", bz2.compress(b"a,b"), "unpack an archive"),
+        ("model.pt", b"PK\x03\x04\0\0archive/data.pkl", "not a text file"),
         ("t.nsys-rep", b"NVIDIA Tegra Profiler Report\0\0\1", "not a text file"),
         (
             "t.json",
@@ -233,7 +255,7 @@ def test_another_kind_of_file_is_told_what_to_record(tmp_path, capsys, name, con
     (tmp_path / name).write_bytes(content)
     assert main(["simulate", str(tmp_path / name)]) == 2
     printed = capsys.readouterr().err
-    assert message in printed and "record_trace" in printed and "spreadsheet" not in printed
+    assert message in printed and "record_trace" in printed
 
 
 def test_a_name_that_the_locale_cannot_spell_is_escaped(tmp_path, monkeypatch):

@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
 from bucketline._cli import main, make_parser
+from cli.command import run_command
 from manual import PAGES, ROOT, samples
-from ranks import run_python, run_ranks
+from ranks import run_ranks
 
 WALK_THROUGH = ROOT / "docs" / "will-it-help.md"
 COMMAND_LINE = ROOT / "docs" / "reference" / "cli.md"
@@ -65,7 +66,7 @@ def test_commands_run(line):
         make_parser().parse_args(shlex.split(line))
         pytest.skip("it needs a GPU")
     shorter = ["-b", "8", "-e", "1K", "-n", "1"] if line.startswith("bench") else []
-    done = run_python("-m", "bucketline", *shlex.split(line), *shorter, cwd=ROOT)
+    done = run_command([*shlex.split(line), *shorter], cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout
 

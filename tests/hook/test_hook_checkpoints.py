@@ -116,9 +116,9 @@ def test_a_state_saved_by_each_version_still_loads(version):
         ({"version": 3}, "has version 3, and this Bucketline reads up to version 2"),
         ({"format": None}, "not from HookState.state_dict"),
         ({"version": 2, "whole": {}}, "no valid 'whole'"),
-        ({"steps": -1}, "no valid 'steps'"),
-        ({"pending": {"first.bias": [0.0]}}, "no valid 'pending'"),
-        ({"pending_scale": 0.0}, "no valid 'pending_scale'"),
+        ({"steps": -1}, r"damaged: .* >= 0 - at `\$.steps`"),
+        ({"pending": {"first.bias": [0.0]}}, r"damaged: .*Tensor.*pending"),
+        ({"pending_scale": 0.0}, r"damaged: .*pending_scale"),
     ],
 )
 def test_a_damaged_state_is_refused(change, message):

@@ -22,7 +22,7 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).resolve().parents[2]
 # Beside torch. The package is installed without its dependencies.
-NEEDED = ("numpy", "msgspec")
+NEEDED = ("numpy", "msgspec", "charset-normalizer")
 FRAMEWORKS = ("lightning", "transformers", "accelerate")
 USERS_OF_TORCH = ("hook", "comm", "backend", "tracing", "integrations")
 USERS_OF_DEPENDENCIES = (

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bucketline._planning import (
     Bucket,
+    Costs,
     Curve,
     Group,
     Interference,
@@ -66,6 +67,11 @@ def groups_of(plan):
 
 def step_of(workload, network, plan, hosts=EQUAL_HOSTS):
     return Simulation(workload, network, plan, hosts).step
+
+
+def cost_of(size, network, compression=None, algorithms=None):
+    """Of one all-reduce of float32."""
+    return Costs(network, algorithms, compression, workload([0], [size]).buckets).of([0])
 
 
 def random_case(seed, count, *, dtypes=("float32",), takes_from_compute=False):

@@ -15,6 +15,9 @@ def test_a_trace_says_how_well_each_gradient_packs(tmp_path):
         with torch.autocast("cpu", torch.bfloat16):
             hidden = model.cast(model.table(torch.arange(0, 20_000, 101)))
         model.dense(hidden.float()).square().sum().backward()
+        # Neither may count, since DDP sends the gradients first.
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        model.dense.zero_grad()
 
     bucketline.record_trace(model, step, tmp_path / "layers.csv")
     layers = load_layers(tmp_path / "layers.csv")

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 import bucketline
 from bucketline._planning.formats.trace_file import device_of, load_trace
 from bucketline._tracing import passes
-from ranks import run_ranks
 
 approx = pytest.approx
 
@@ -163,6 +162,31 @@ def test_the_model_is_left_as_it_was(record, fails):
     assert torch.equal(torch.get_rng_state(), random_state) and torch.autograd.backward is backward
 
 
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_the_optimizers_step_is_timed_and_undone(record, spend, has_stepped):
+    class Slow(torch.optim.AdamW):
+        def step(self):
+            spend(torch.ones(1), 7, 0)
+            torch.optim.AdamW.step(self)
+
+    model = nn.Linear(2, 2)
+    optimizer = Slow(model.parameters())
+
+    def step():
+        spend(model(torch.ones(2)), 1, 2).sum().backward()
+        spend(torch.ones(1), 3, 0)  # as clipping does
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if has_stepped:
+        step()
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    workload, _ = record(model, step)
+    assert (workload.backward, workload.rest, workload.update) == approx((2, 10, 7))
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
+
+
 def _backward(model):
     model(torch.ones(2)).sum().backward()
 
@@ -196,10 +220,9 @@ def test_bad_arguments_are_refused_before_any_step(tmp_path):
             bucketline.record_trace(*arguments)
 
 
-def _record_under_ddp(path):
-    with pytest.raises(ValueError, match="before wrapping it in DDP"):
-        bucketline.record_trace(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), print, path)
-
-
 def test_a_model_in_ddp_is_refused(tmp_path):
-    run_ranks(1, _record_under_ddp, tmp_path / "t.csv")
+    class Unconnected(nn.parallel.DistributedDataParallel):
+        __init__ = nn.Module.__init__
+
+    with pytest.raises(ValueError, match="before wrapping it in DDP"):
+        bucketline.record_trace(Unconnected(), print, tmp_path / "t.csv")

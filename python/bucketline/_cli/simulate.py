@@ -76,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F[,F...]",
         help="for each F, one rank computes F times as long",
     )
+    hosts.add_argument(
+        "--accumulate",
+        type=values.whole(1),
+        metavar="N",
+        help="batches in a step, of which only the last is sent (default: the profile's, or 1)",
+    )
     for flag, metavar, lowest, meaning in (
         ("--compute-scale", "F", 1e-6, "multiply the compute times; 0.1 is ten times as fast"),
         ("--read-ms", "T", 0, "reading one batch (default: 0)"),
@@ -88,11 +94,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that the other commands do not wait for numpy.
-    from bucketline._cli.simulate_json import as_json
-    from bucketline._cli.simulate_output import as_text
+    from bucketline._cli.simulate_output import as_json, as_text
     from bucketline._cli.simulate_setup import set_up
     from bucketline._planning import save_timeline
-    from bucketline._planning.planners.comparison import compare
+    from bucketline._planning.planners.comparison import Comparison
 
     if arguments.plot is not None:
         try:
@@ -106,23 +111,18 @@ def run(arguments: argparse.Namespace) -> int:
     for number, network in enumerate(setup.networks, 1):
         progress.show(f"simulating {network.ranks:,} ranks ({number} of {len(setup.networks)})")
         comparisons.append(
-            compare(
-                setup.workload, network, setup.hosts, lanes=arguments.lanes, options=setup.options
-            )
+            Comparison(setup.workload, network, setup.hosts, arguments.lanes, setup.options)
         )
     if arguments.timeline is not None:
         save_timeline(comparisons[-1].events("auto"), arguments.timeline, source="simulated")
     if arguments.plot is not None:
         title = f"{setup.workload.model}, simulated on {setup.conditions}"
         plots.save_plot(comparisons, title, arguments.plot)
+    progress.show("trying other options")
     if arguments.json:
-        results = []
-        for comparison in comparisons:
-            progress.show(f"trying other options on {comparison.network.ranks:,} ranks")
-            results.append(as_json(comparison, setup))
+        results = [as_json(comparison, setup) for comparison in comparisons]
         text = json.dumps(results if len(results) > 1 else results[0], indent=2)
     else:
-        progress.show("trying other options")
         text = as_text(comparisons, setup)
     progress.clear()
     print(text)

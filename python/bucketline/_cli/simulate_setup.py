@@ -11,11 +11,15 @@ from bucketline._cli.simulate_networks import networks_for
 from bucketline._planning import Network, Profile, Workload, parse_profile
 from bucketline._planning.formats.files import read_text
 from bucketline._planning.formats.trace_file import device_of, parse_layers, workload_of
+from bucketline._planning.model.accumulation import accumulated
 from bucketline._planning.model.hosts import Hosts
-from bucketline._planning.planners.advice import DEFAULTS, Options
+from bucketline._planning.planners.advice import Options
+from bucketline._planning.planners.comparison import DEFAULTS
 
 _JSON = re.compile(r"\s*(\[\s*)?\{")
 _DEFAULT_RANKS = 4
+# Below this share of compute, the rest of the step can hardly hold an optimizer's step.
+_LEAST_UPDATE = 0.002
 
 
 class Setup(NamedTuple):
@@ -44,34 +48,33 @@ class Setup(NamedTuple):
                 "The profile does not say when parameters are first used, so the figures for "
                 "overlap_forward are estimates."
             )
+        if self.workload.rest <= _LEAST_UPDATE * self.workload.compute:
+            notes.append(
+                "The optimizer's step takes almost no time here. If it was left out, the gains are "
+                "off: record it too, or give --update-ms."
+            )
         return notes
-
-
-class _Source(NamedTuple):
-    workload: Workload
-    profile: Profile | None
-    device: str | None  # its type, and then any words that tell which it was
 
 
 def set_up(arguments: argparse.Namespace) -> Setup:
     _check_flags(arguments)
-    source = _load(arguments.trace)
-    profile, scale = source.profile, arguments.compute_scale or 1.0
-    workload = _with_update(source.workload.slowed(scale), arguments.update_ms, profile)
+    workload, profile, device = _load(arguments.trace)
+    scale = arguments.compute_scale or 1.0
+    workload = _with_update(workload.slowed(scale), arguments.update_ms, profile)
+    if arguments.accumulate is not None:
+        workload = accumulated(workload, arguments.accumulate)
 
     ranks = arguments.ranks or (profile.network.ranks if profile else _DEFAULT_RANKS,)
     if len(arguments.stragglers) > max(ranks):
         most = _text.count(max(ranks), "rank")
         raise ValueError(f"there are {len(arguments.stragglers)} stragglers for {most}")
     # It decides what encoding costs. A device that is faster or unknown is taken for a GPU.
-    is_cpu = scale >= 1 and (source.device or "").casefold().startswith("cpu")
+    is_cpu = scale >= 1 and (device or "").casefold().startswith("cpu")
     networks, conditions = networks_for(arguments, profile, ranks, "cpu" if is_cpu else "cuda")
 
     options = _options(arguments, Options.of(profile.plan) if profile else DEFAULTS)
     conditions += "" if options == DEFAULTS else f", with {options.written_after(DEFAULTS)}"
-    whose = (
-        f"measured on {source.device}" if source.device else "from a device that it does not name"
-    )
+    whose = f"measured on {device}" if device else "from a device that it does not name"
     compute_times = f"those of {Path(arguments.trace).name}, {whose}"
     compute_times += "" if scale == 1 else f", multiplied by {scale:g}"
 
@@ -85,8 +88,8 @@ def set_up(arguments: argparse.Namespace) -> Setup:
 def _with_update(workload: Workload, update_ms: float | None, profile: Profile | None) -> Workload:
     if update_ms is None:
         return workload
-    # What a trace has there is the backward pass of layers without gradients.
-    rest = update_ms / 1e3 + (0 if profile else workload.rest)
+    # Besides an update, a trace has the backward pass of layers without gradients there.
+    rest = update_ms / 1e3 + (0 if profile else workload.rest - workload.update)
     return dataclasses.replace(workload, rest=rest, update=update_ms / 1e3)
 
 
@@ -121,7 +124,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{output}: writing this would overwrite the trace")
 
 
-def _load(path: str) -> _Source:
+def _load(path: str) -> tuple[Workload, Profile | None, str | None]:
+    """The last is the device's type, and then any words that tell which it was."""
     try:
         text = read_text(path)
     except OSError as error:
@@ -129,5 +133,5 @@ def _load(path: str) -> _Source:
     device = device_of(text)
     if _JSON.match(text) or (Path(path).suffix.lower() == ".json" and device is None):
         profile = parse_profile(text, path)
-        return _Source(profile.workload, profile, profile.device)
-    return _Source(workload_of(parse_layers(text, path), Path(path).stem), None, device)
+        return profile.workload, profile, profile.device
+    return workload_of(parse_layers(text, path), Path(path).stem), None, device

@@ -1,12 +1,13 @@
 """The hook's state as plain, versioned data."""
 
 import dataclasses
-import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 
@@ -21,20 +22,22 @@ _VERSIONS = (1, 2)
 _WHOLE = "whole"
 
 _ByName = dict[str, torch.Tensor]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Scale = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """Tensors are shaped like their parameters, so no bucket's layout matters."""
 
-    steps: int = 0
-    rank: int = 0
-    world_size: int = 1
+    steps: _Count = 0
+    rank: _Count = 0
+    world_size: _Count = 1
     pending: _ByName = field(default_factory=dict)  # the same on every rank
-    pending_scale: float = 1.0
+    pending_scale: _Scale = 1.0
     absent: list[str] = field(default_factory=list)
     residuals: _ByName = field(default_factory=dict)  # this rank's own
-    residual_scale: float = 1.0
+    residual_scale: _Scale = 1.0
 
     def to_dict(self, *, may_hold_tensors: bool = False) -> dict[str, Any]:
         plain = {"format": _FORMAT, "version": 1, **vars(self)}
@@ -61,11 +64,12 @@ class Checkpoint:
                 "errors: they were saved with other options, or by an older Bucketline",
                 stacklevel=3,
             )
-        fields, blank = {**given, **_loaded_whole(given)}, vars(Checkpoint())
-        for name, example in blank.items():
-            if not _is_like(fields.get(name), example):
-                raise ValueError(f"the hook's state has no valid {name!r}")
-        return Checkpoint(**{name: fields[name] for name in blank}).copied()
+        # A key that is missing must not pass for its default.
+        fields = {**dict.fromkeys(vars(Checkpoint())), **given, **_loaded_whole(given)}
+        try:
+            return msgspec.convert(fields, Checkpoint).copied()
+        except msgspec.ValidationError as error:
+            raise ValueError(f"the hook's state is damaged: {error}") from None
 
     def copied(self) -> "Checkpoint":
         """With copies of its tensors, on the CPU."""
@@ -109,17 +113,7 @@ def _loaded_whole(given: Mapping[str, Any]) -> dict[str, Any]:
         pending, absent = others.pop("shared")
         ((residuals, rank),) = others.values()
     except (KeyError, TypeError, ValueError):
-        raise ValueError(f"the hook's state has no valid {_WHOLE!r}") from None
+        raise ValueError(f"the hook's state is damaged: it has no valid {_WHOLE!r}") from None
     if absent is given.get("absent"):
         return {}
     return {"pending": pending, "residuals": residuals, "rank": rank}
-
-
-def _is_like(value: Any, example: object) -> bool:
-    if isinstance(example, dict):
-        return isinstance(value, Mapping) and all(map(torch.is_tensor, value.values()))
-    if isinstance(example, list):
-        return isinstance(value, list) and all(isinstance(each, str) for each in value)
-    if isinstance(example, float):
-        return isinstance(value, float) and 0 < value < math.inf
-    return isinstance(value, int) and value >= 0

@@ -43,7 +43,6 @@ class Reporter:
         if profile and prediction and has_settled and not is_held:
             wait = stragglers.least_wait if stragglers.since >= since else exposed
             advice = self._advise(hook, profile, compute_scale(prediction, measured, wait))
-            prediction = diagnosis.blaming_buckets(prediction, advice)
         if prediction or has_settled or is_held:
             bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)
         sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]

@@ -1,4 +1,4 @@
-"""Profiles, planners and the simulator. Nothing here needs torch or the native core.
+"""Profiles, planners and the simulator. Nothing here needs torch.
 
 Times are in seconds and sizes in bytes. docs/internals/planning.md gives the model.
 """
@@ -10,16 +10,15 @@ from bucketline._planning.formats.profile_file import (
     save_profile,
 )
 from bucketline._planning.formats.timeline_file import save_timeline
-from bucketline._planning.model.costs import bytes_sent, encoded_bytes
-from bucketline._planning.model.halves import group_costs
+from bucketline._planning.model.costs import Costs, bytes_sent
+from bucketline._planning.model.encoding import encoded_bytes
 from bucketline._planning.model.network import Curve, Interference, Network
 from bucketline._planning.model.plan import Group, Plan
 from bucketline._planning.model.profile import Profile
 from bucketline._planning.model.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline._planning.model.workload import Bucket, Parameter, Workload
 from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
-from bucketline._planning.planners.advice import Advisor, Options
-from bucketline._planning.planners.rebucketing import FINER_CAPS_MB
+from bucketline._planning.planners.advice import FINER_CAPS_MB, Advisor, Options
 from bucketline._planning.simulator.prediction import Prediction, predict
 
 __all__ = [
@@ -29,6 +28,7 @@ __all__ = [
     "STOCK_DDP",
     "Advisor",
     "Bucket",
+    "Costs",
     "Curve",
     "Event",
     "Group",
@@ -43,7 +43,6 @@ __all__ = [
     "bytes_sent",
     "encoded_bytes",
     "format_profile",
-    "group_costs",
     "lane_track",
     "load_profile",
     "make_plan",

@@ -1,6 +1,7 @@
 """Records a model's layer trace in one process, for `bucketline simulate`."""
 
 import contextlib
+import copy
 import errno
 import itertools
 import os
@@ -8,17 +9,17 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import optimizer as optimizers
 
 from bucketline import _text
-from bucketline._comm.packing import packed_bytes
 from bucketline._comm.rendezvous import machine
-from bucketline._planning.formats.trace_file import Layer, save_layers
+from bucketline._planning.formats.trace_file import UPDATE, Layer, save_layers
 from bucketline._tracing.passes import Pass, Runner
 
-_WARM_UPS = 2
 _TIMED = 5
 _WATCHED = 3
 _OUTSIDE_LAYERS = "(before and after the layers)"
@@ -29,19 +30,19 @@ def record_trace(
 ) -> None:
     """Writes when each parameter of `model` is used and its gradient is ready, as a CSV file.
 
-    `step()` runs one forward and one backward pass, and is called ten times. The last call's
-    gradients tell what lossless coding would save. The gradients, the buffers and torch's random
-    state are left as they were.
+    `step()` runs one forward pass, one backward pass and the optimizer's step, and is called ten
+    times. Its gradients also tell what lossless coding would save. The weights, the gradients, the
+    buffers, the optimizer and torch's random state are left as they were.
     """
     _check(model, step, Path(path))
     device = _device_of(model)
-    with _restored(model, device):
+    with _restored(model, device), _optimizers_restored():
         runner = Runner(model, step, device)
-        for _ in range(_WARM_UPS):
-            runner.timed()
+        runner.timed()  # a warm-up, as is the next
+        sizes = runner.sizes()
         timed = [runner.timed() for _ in range(_TIMED)]
         first_uses = [runner.first_uses() for _ in range(_WATCHED)]
-        layers = _layers(model, timed, first_uses)
+        layers = _layers(model, timed, first_uses, sizes)
     save_layers(layers, _described(device), path)
 
 
@@ -88,8 +89,32 @@ def _restored(model: nn.Module, device: torch.device) -> Iterator[None]:
                 buffer.detach().copy_(saved)
 
 
+@contextlib.contextmanager
+def _optimizers_restored() -> Iterator[None]:
+    """Undoes the steps of any optimizer, on its state and on its parameters."""
+    saved: dict[torch.optim.Optimizer, tuple[dict[str, Any], list[Any]]] = {}
+
+    def save(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if optimizer not in saved:
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            weights = [(each, each.detach().to("cpu", copy=True)) for each in parameters]
+            saved[optimizer] = copy.deepcopy(optimizer.state_dict()), weights
+
+    try:
+        with optimizers.register_optimizer_step_pre_hook(save):
+            yield
+    finally:
+        for optimizer, (state, weights) in reversed(saved.items()):
+            optimizer.load_state_dict(state)
+            for parameter, weight in weights:
+                parameter.detach().copy_(weight)
+
+
 def _layers(
-    model: nn.Module, timed: Sequence[Pass], first_uses: Sequence[dict[str, float]]
+    model: nn.Module,
+    timed: Sequence[Pass],
+    first_uses: Sequence[dict[str, float]],
+    sizes: dict[str, tuple[int, int | None]],
 ) -> list[Layer]:
     """One for each parameter. Their gradients become ready from the last to the first."""
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -109,19 +134,14 @@ def _layers(
     moments = [backward, *map(ready.__getitem__, names), 0.0]
     backwards = [end - start for end, start in itertools.pairwise(moments)]
 
-    layers = [Layer(_OUTSIDE_LAYERS, forwards[0], backwards[0], 0)]
+    update = min(backwards[0], statistics.median(each.update for each in timed))
+    layers = [Layer(UPDATE, 0.0, update, 0)] if update else []
+    layers.append(Layer(_OUTSIDE_LAYERS, forwards[0], backwards[0] - update, 0))
     for name, *seconds in zip(names, forwards[1:], backwards[1:], strict=True):
-        size = timed[-1].sparse_bytes.get(name, parameters[name].nbytes)
+        size, packed = sizes.get(name, (parameters[name].nbytes, 0))  # if unused, it is all zeros
         dtype = str(parameters[name].dtype).removeprefix("torch.")
-        layers.append(Layer(name, seconds[0], seconds[1], size, dtype, _packed(parameters[name])))
+        layers.append(Layer(name, seconds[0], seconds[1], size, dtype, packed))
     return layers
-
-
-def _packed(parameter: nn.Parameter) -> int | None:
-    """DDP sends zeros for an unused parameter, and a sparse gradient over its process group."""
-    if parameter.grad is None:
-        return 0
-    return None if parameter.grad.is_sparse else packed_bytes(parameter.grad)
 
 
 def _median(name: str, passes: Sequence[dict[str, float]]) -> float | None:

@@ -4,20 +4,24 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
+from bucketline._comm.packing import packed_bytes
 from bucketline._hook.record.clock import Clock, Mark, clock_for
+
+_Value = TypeVar("_Value")
 
 
 class Pass(NamedTuple):
     forward: float
     backward: float  # up to the end of the step
+    update: float  # the part of that in optimizers' steps
     ready: dict[str, float]  # seconds into backward, by name
-    sparse_bytes: dict[str, int]
 
 
 class Runner:
@@ -26,27 +30,31 @@ class Runner:
 
     def timed(self) -> Pass:
         clock = self._clock
-        ready: dict[str, Mark] = {}
+        updates: list[Mark] = []
 
-        def note(name: str, _: torch.Tensor) -> None:
-            ready[name] = clock.now()
+        def note_update(*_: object) -> None:
+            updates.append(clock.now())
 
-        with contextlib.ExitStack() as hooks:
-            for name, parameter in self._trained():
-                # A lazy module's parameters take no hook until the first pass has made them.
-                if not nn.parameter.is_lazy(parameter):
-                    hook = functools.partial(note, name)
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        with (
+            self._at_each_gradient(lambda _: clock.now()) as ready,
+            optimizers.register_optimizer_step_pre_hook(note_update),
+            optimizers.register_optimizer_step_post_hook(note_update),
+        ):
             start, turn, end = self._run()
-        gradients = {name: each.grad for name, each in self._trained() if each.grad is not None}
-        if not ready and not gradients:
-            raise ValueError("step() gave no parameter of the model a gradient")
         return Pass(
             clock.seconds(start, turn),
             clock.seconds(turn, end),
+            clock.seconds(updates[0], updates[-1]) if updates else 0.0,
             {name: max(0.0, clock.seconds(turn, mark)) for name, mark in ready.items()},
-            {name: each._values().nbytes for name, each in gradients.items() if each.is_sparse},
         )
+
+    def sizes(self) -> dict[str, tuple[int, int | None]]:
+        """Each gradient's bytes and packed bytes, as DDP would send it: before any clipping."""
+        with self._at_each_gradient(_sizes_of) as sizes:
+            self._run()
+        if not sizes:
+            raise ValueError("step() gave no parameter of the model a gradient")
+        return sizes
 
     def first_uses(self) -> dict[str, float]:
         """As shares of the forward pass, since watching every operation slows it down."""
@@ -64,6 +72,21 @@ class Runner:
     def _trained(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
 
+    @contextlib.contextmanager
+    def _at_each_gradient(self, read: Callable[[Any], _Value]) -> Iterator[dict[str, _Value]]:
+        values: dict[str, _Value] = {}
+
+        def note(name: str, parameter: torch.Tensor) -> None:
+            values[name] = read(parameter.grad)
+
+        with contextlib.ExitStack() as hooks:
+            for name, parameter in self._trained():
+                # A lazy module's parameters take no hook until the first pass has made them.
+                if not nn.parameter.is_lazy(parameter):
+                    hook = functools.partial(note, name)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            yield values
+
     def _run(self, watcher: "_Watcher | None" = None) -> tuple[Mark, Mark, Mark]:
         """Returns when the step began, turned from forward to backward, and ended."""
         self._model.zero_grad()
@@ -74,11 +97,18 @@ class Runner:
         if len(turns) != 1:
             raise ValueError(
                 f"step() must call loss.backward() once; it did so {len(turns)} times. For "
-                "accumulation, record one batch"
+                "accumulation, record one batch and pass --accumulate to simulate"
                 if turns
                 else "step() must call loss.backward(), and did not"
             )
         return start, turns[0], end
+
+
+def _sizes_of(gradient: torch.Tensor) -> tuple[int, int | None]:
+    """DDP sends a sparse gradient over its process group, which does not pack it."""
+    if gradient.is_sparse:
+        return gradient._values().nbytes, None
+    return gradient.nbytes, packed_bytes(gradient)
 
 
 @contextlib.contextmanager

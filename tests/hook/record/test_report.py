@@ -140,7 +140,7 @@ def _advice():
     slow = linear(1e-5, 0.1 / 2**20)
     exact_first = report(slow)
     assert next(iter(exact_first.step_ms_with)) == "overlap_forward=True"
-    assert "adding      overlap_forward=True: " in str(exact_first)
+    assert "what if     overlap_forward=True: " in str(exact_first)
     in_one_piece = report(slow, OwnOptimizer).step_ms_with
     assert in_one_piece and not any("overlap" in each for each in in_one_piece)
 
@@ -150,11 +150,10 @@ def _advice():
     fast = dataclasses.replace(linear(1e-5, 1e-10), codec_curves={"int8": line(1e-5, 1e-6)})
     encoding = report(fast, compression="int8")
     assert list(encoding.step_ms_with) == ["compression=None"]
-    assert "makes the step slower, so turn it off" in str(encoding)
+    assert "times as fast, exact gradients" in str(encoding)
 
     two = _planning.Network(2, {"tree": line(1e-5, 0.1 / 2**20), "ring": line(1e-5, 1e-10)})
     named = report(two, algorithm="tree")
-    assert 'algorithm="tree" makes the step slower, so turn it off' in str(named)
     assert named.step_ms_with['algorithm="auto"'] < named.predicted_step_ms - 40
 
 

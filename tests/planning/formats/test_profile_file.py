@@ -92,31 +92,27 @@ def test_unknown_keys_are_ignored(profile):
     [
         ("version", 2, "version 2, from a newer Bucketline"),
         ("format", "bucketline-timeline", "this is not a profile"),
-        ("forward_s", -1, "forward_s: -1 is negative"),
-        ("rest_s", float("nan"), "rest_s: expected a number, got NaN"),
-        ("rest_s", True, "rest_s: expected a number, got true"),
-        ("buckets", [], "buckets: a workload needs at least one bucket"),
-        ("buckets.1.ready_s", ..., "buckets[1]: 'ready_s' is missing"),
-        ("buckets.1.ready_s", 0, "buckets: bucket 1 is ready before bucket 0"),
+        ("forward_s", -1, "forward_s: Expected `float` >= 0"),
+        ("rest_s", float("nan"), "rest_s: Expected `float` >= 0"),
+        ("rest_s", True, "rest_s: Expected `float`, got `bool`"),
+        ("buckets", [], "a workload needs at least one bucket"),
+        ("buckets.1.ready_s", ..., "buckets[1]: Object missing required field `ready_s`"),
+        ("buckets.1.ready_s", 0, "bucket 1 is ready before bucket 0"),
         ("buckets.1.dtype", "int7", "buckets[1]: dtype must be one of"),
-        (
-            "buckets.0.parameters.1.bytes",
-            "many",
-            "buckets[0].parameters[1].bytes: expected a number",
-        ),
-        ("buckets.0.parameters.1.bytes", 10**400, "is too large"),
-        ("device", ..., "'device' is missing"),
+        ("buckets.0.parameters.1.bytes", "many", "buckets[0].parameters[1].bytes: Expected `int`"),
+        ("buckets.0.parameters.1.bytes", 10**400, "bytes: Expected `int` <="),
+        ("device", ..., "missing required field `device`"),
         ("model", 3, "model: Expected `str`, got `int`"),
-        ("network.ranks", 2.5, "network.ranks: expected a whole number, got 2.5"),
+        ("network.ranks", 2.5, "network.ranks: Expected `int`, got `float`"),
         ("network.spare_core", "no", "network.spare_core: Expected `bool`, got `str`"),
-        ("network.algorithms.ring.bytes.1", -4, "network.algorithms.ring.bytes[1]: -4 is negative"),
+        ("network.algorithms.ring.bytes.1", -4, "network.algorithms[...].bytes[1]: Expected `int`"),
         ("network.ranks", 0, "network: ranks must be"),
-        ("network.slowdown.compute", 0.5, "network.slowdown: the slowdown of compute must be"),
-        ("network.algorithms.ring.seconds", [3, 2, 1], "algorithms.ring: a curve's times must not"),
+        ("network.slowdown.compute", 0.5, "the slowdown of compute must be"),
+        ("network.algorithms.ring.seconds", [3, 2, 1], "a curve's times must not fall"),
         ("plan.groups.0.lane", 16, "plan.groups[0]: lane must be from 0 to 15"),
         ("plan.groups.0.deferred", 50, "plan.groups[0]: deferred must be a share from 0 to 1"),
         ("plan.groups.0.deferred", 1, "plan: a plan that defers all-gathers must use lane 0 only"),
-        ("plan.groups.3", ..., "plan: the groups must hold each of the 4 buckets once"),
+        ("plan.groups.3", ..., "the groups must hold each of the 4 buckets once"),
         (
             "plan.groups",
             [{"buckets": [0, 1, 2, 3], "lane": 0, "algorithm": "ring"}],
@@ -129,18 +125,18 @@ def test_a_bad_value_is_placed(path, value, message):
         parse_profile(edited(path, value), "p.json")
 
 
-def test_a_profile_cut_anywhere_is_called_truncated():
+def test_a_profile_cut_anywhere_is_refused():
     for length in range(1, len(TEXT.rstrip())):
-        with pytest.raises(ValueError, match=r"^p\.json: line \d+: .*truncated$"):
+        with pytest.raises(ValueError, match=r"^p\.json: .* cut short: .*line \d+"):
             parse_profile(TEXT[:length], "p.json")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (" ", "empty"),
+        (" ", "not valid JSON"),
         ("[]", "not a profile"),
-        ('{"a":' * 100_000, "nested too deeply"),
+        ('{"a":' * 100_000, "not valid JSON"),
         (TEXT.replace('"version": 1,', '"version": 1, "version": 3,'), "given twice"),
     ],
     ids=["empty", "list", "deep", "repeated key"],

@@ -35,7 +35,7 @@ def test_events_on_a_track_never_overlap(tmp_path, staleness):
     hosts = Hosts(2, (1.3,), read=0.02, copy=0.01)
     records = saved(Simulation(model, network, plan, hosts, by_layer=True).events(), tmp_path)
     names = {each["args"]["name"] for each in records["traceEvents"] if each["ph"] == "M"}
-    assert names == {"rank 0", "rank 1", "rank 2", "compute", "read", "copy", "lane 0", "lane 1"}
+    assert names == {"rank 0", "compute", "read", "copy", "lane 0", "lane 1"}
     slices = [each for each in records["traceEvents"] if each["ph"] == "X"]
     for earlier, later in itertools.pairwise(sorted(slices, key=lambda each: each["tid"])):
         if earlier["tid"] == later["tid"]:

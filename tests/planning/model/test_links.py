@@ -1,12 +1,10 @@
 import math
 
-import numpy as np
 import pytest
 
 from bucketline._planning import Curve, Network
-from bucketline._planning.model.costs import Costs
 from bucketline._planning.model.links import LINKS, Link, link_behind, link_network
-from planning.cases import MIB, random_case
+from planning.cases import MIB, cost_of
 
 approx = pytest.approx
 LINK = Link(rate=1e8, latency=1e-4)
@@ -26,19 +24,8 @@ def test_noise_does_not_make_larger_messages_cheaper_or_free():
 def test_a_link_that_is_always_full_has_no_startup_to_overlap():
     # This is how a token bucket measures: latency for small sizes, then bytes alone.
     network = Network(2, {"ring": Curve((10, 100, 1000), (1.0, 1.0, 10.0))})
-    assert Costs(network).of(10, "float32").startup == approx(0.9)
-    assert Costs(network).of(500, "float32").startup == approx(0)
-
-
-@pytest.mark.parametrize("spare_core", [True, False])
-@pytest.mark.parametrize("compression", [None, "bf16", "int8"])
-def test_costs_agree_one_by_one_and_all_at_once(compression, spare_core):
-    model, network = random_case(0, 5)
-    curves = {**network.curves, "chain": Curve((10, 1000), (1e-6, 2e-6))}
-    costs = Costs(Network(4, curves, spare_core=spare_core), None, compression, model.buckets)
-    sizes = [0, 1000, 1001, *(int(1.3**power) for power in range(100))]
-    expected = [costs.of(size, "float32").total for size in sizes]
-    assert list(costs.totals(np.array(sizes, float), "float32")) == approx(expected)
+    assert cost_of(10, network).startup == approx(0.9)
+    assert cost_of(500, network).startup == approx(0)
 
 
 def test_the_textbook_costs():

@@ -10,21 +10,20 @@ from bucketline._cli import main
 from bucketline._planning import (
     STOCK_DDP,
     Bucket,
+    Costs,
     Curve,
     Network,
     Parameter,
     Profile,
     Workload,
     format_profile,
-    group_costs,
     make_plan,
     parse_profile,
     predict,
 )
 from bucketline._planning.formats.trace_file import Layer, load_layers, parse_layers, save_layers
-from bucketline._planning.model.hosts import Hosts
 from bucketline._planning.model.links import LINKS, Link, link_network
-from bucketline._planning.planners.comparison import compare
+from bucketline._planning.planners.comparison import Comparison
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "layers-packed.csv"
 SIZE = 40_000_000
@@ -41,12 +40,11 @@ def _workload(*shares):
     return Workload("model", tuple(buckets), forward=0.01)
 
 
-def _left(share, network, **options):
+def _left(share, network, compression=None):
     """Of the time for an all-reduce."""
 
     def seconds(workload):
-        plan = make_plan(workload, network, "single", **options)
-        return group_costs(plan, workload.buckets, network)[0].total
+        return Costs(network, None, compression, workload.buckets).of([0]).total
 
     return seconds(_workload(share)) / seconds(_workload(None))
 
@@ -78,22 +76,36 @@ def test_nothing_is_saved_on_a_fast_link_or_within_a_host(network):
 def test_a_slower_algorithm_wins_where_it_sends_fewer_sums(share, algorithm):
     curves = {
         "ring": Curve((0, SIZE), (1e-4, 1.0)),
-        "direct": Curve((0, SIZE // 20), (1e-4, 1.05 / 20)),
+        "direct": Curve((0, SIZE), (1e-4, 1.05)),
     }
     plan = make_plan(_workload(share), Network(4, curves, packs=True))
     assert plan.groups[0].algorithm == algorithm
+
+
+@pytest.mark.parametrize("direct", [{}, {"direct": Curve((64 << 10, 256 << 10), (1e-3, 6e-3))}])
+def test_direct_is_not_judged_by_a_probe_that_ran_out_of_time(direct):
+    # From 4 busy hosts at 1 Gbit/s. The last slope of `direct` is twice the link's.
+    ring = Curve((64 << 10, 256 << 10, 4 << 20, 16 << 20), (2.9e-3, 6.3e-3, 55e-3, 212e-3))
+    plan = make_plan(_workload(AUTOCAST), Network(4, {"ring": ring, **direct}, packs=True))
+    assert plan.groups[0].algorithm == "direct"
+
+
+def test_each_group_is_judged_by_its_own_gradients():
+    curves = {"ring": Curve((0, SIZE), (1e-4, 1.0)), "direct": Curve((0, SIZE), (1e-4, 1.05))}
+    plan = make_plan(_workload(*[DENSE] * 9, AUTOCAST), Network(4, curves, packs=True), "wfbp")
+    assert [group.algorithm for group in plan.groups] == ["ring"] * 9 + ["direct"]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_stock_ddp_sends_every_byte(ranks):
     network = link_network(ranks, SLOW)
     packed, plain = (
-        compare(workload, network, Hosts(), lanes=1)
+        Comparison(workload, network, lanes=1)
         for workload in (_workload(AUTOCAST, EMBEDDING), _workload(None, None))
     )
-    assert packed.rivals == plain.rivals
+    assert packed.rows()[:2] == plain.rows()[:2]
     assert packed.predictions[STOCK_DDP].step == plain.predictions[STOCK_DDP].step
-    assert packed.auto.hook_bound <= packed.auto.step < packed.rivals.fp16_hook / 1.8
+    assert packed.auto.hook_bound <= packed.auto.step < packed.fp16_hook / 1.8
 
 
 def test_a_profile_keeps_what_the_prediction_needs():

@@ -13,9 +13,8 @@ from bucketline._planning import (
     make_plan,
     predict,
 )
-from bucketline._planning.model.costs import Costs
 from bucketline._planning.simulator.bounds import bounds
-from planning.cases import MIB, line, linear, needed_at, plan, step_of, workload
+from planning.cases import MIB, cost_of, line, linear, needed_at, step_of, workload
 
 approx = pytest.approx
 # 64 MiB in 16 equal layers, with 0.2 s of forward and 0.4 s of backward.
@@ -28,24 +27,21 @@ def link(wire):
     return linear(1e-5, wire / MODEL.bytes)
 
 
-def advisor(model, network, **options):
-    return Advisor(model, network, make_plan(model, network, **options))
-
-
-def what_would_help(model, network, made, **limits):
-    steps = Advisor(model, network, made, **limits).additions()
-    return {options.written_after(Options.of(made)): step for options, step in steps.items()}
+def what_ifs(model, network, kept=(), **options):
+    now = Options(**options)
+    steps = Advisor(model, network, now).what_ifs(kept)
+    return {each.written_after(now): step for each, step in steps.items()}
 
 
 def test_a_plan_that_was_asked_for_is_compared_with_auto():
     best = step_of(MODEL, link(0.3), make_plan(MODEL, link(0.3)))
-    assert advisor(MODEL, link(0.3), name="single").step_under_auto() == approx(best)
-    assert advisor(MODEL, link(0.3), name="wfbp").step_under_auto() is None
+    assert what_ifs(MODEL, link(0.3), plan="single")['plan="auto"'] == approx(best)
+    assert 'plan="auto"' not in what_ifs(MODEL, link(0.3), plan="wfbp")
 
 
-def test_what_would_help_offers_what_the_plan_lacks():
+def test_what_the_plan_lacks_is_offered():
     model, network = workload([4], [1024], forward=2, rest=1), linear(0, 1 / 64)
-    assert what_would_help(model, network, plan([0])) == approx(
+    assert what_ifs(model, network) == approx(
         {
             'compression="fp16"': 7 + 8,
             'compression="int8"': 7 + 260 / 64,
@@ -54,31 +50,29 @@ def test_what_would_help_offers_what_the_plan_lacks():
             'compression="int8", staleness=1': 7,
         }
     )
-    both = plan([0], compression="int8", staleness=1)
-    assert what_would_help(model, network, both) == {}
+    assert what_ifs(model, network, compression="int8", staleness=1) == {}
 
 
 @pytest.mark.parametrize("model", [MEASURED, MODEL], ids=["measured", "estimated"])
 def test_overlap_comes_first_with_the_step_that_it_brings(model):
     network = link(0.6)
-    steps = what_would_help(model, network, make_plan(model, network))
+    steps = what_ifs(model, network)
     followed = make_plan(MEASURED, network, overlap_forward=True)
     assert next(iter(steps)) == "overlap_forward=True"
     assert steps["overlap_forward=True"] == approx(step_of(MEASURED, network, followed), rel=1e-3)
-    # Compression alone already hides the link, so nothing is worth adding to it.
-    assert not any("," in options for options in steps)
+    # fp16 alone already hides the link, so nothing is worth adding to it.
+    assert not any("," in options or "int8" in options for options in steps)
 
 
 def test_staleness_is_not_offered_where_exact_gradients_are_as_fast():
-    further = advisor(MEASURED, link(1.0)).additions()
-    assert Options(overlap_forward=True) in further and Options(staleness=1) not in further
+    steps = what_ifs(MEASURED, link(1.0))
+    assert "overlap_forward=True" in steps and "staleness=1" not in steps
 
 
 def test_overlap_is_not_offered_where_it_cannot_apply_or_is_on():
-    network = link(1.5)
-    steps = what_would_help(MEASURED, network, make_plan(MEASURED, network), may_defer=False)
+    steps = what_ifs(MEASURED, link(1.5), kept=["overlap_forward"])
     assert steps and not any("overlap" in options for options in steps)
-    steps = what_would_help(MEASURED, network, make_plan(MEASURED, network, overlap_forward=True))
+    steps = what_ifs(MEASURED, link(1.5), overlap_forward=True)
     assert steps and not any("overlap_forward=True" in options for options in steps)
     assert all("overlap_forward=False" in options for options in steps if "staleness" in options)
 
@@ -91,15 +85,14 @@ def test_passes_that_accumulate_hide_no_all_gather():
 
 def test_staleness_is_not_offered_where_its_copy_costs_what_it_hides():
     fast = MODEL.slowed(0.02)
-    assert Options(staleness=1) in advisor(fast, linear(0, 0.2e-9)).additions()
+    assert "staleness=1" in what_ifs(fast, linear(0, 0.2e-9))
     copying = dataclasses.replace(linear(0, 0.2e-9), copy_per_byte=0.2e-9)
-    assert Options(staleness=1) not in advisor(fast, copying).additions()
+    assert "staleness=1" not in what_ifs(fast, copying)
 
 
 def test_a_fixed_algorithm_rules_out_what_it_cannot_do():
     network = Network(4, {"tree": line(0, 1.5 / MODEL.bytes)})
-    fixed = Advisor(MEASURED, network, make_plan(MEASURED, network), algorithms=["tree"])
-    assert list(fixed.additions()) == [Options(staleness=1)]
+    assert list(what_ifs(MEASURED, network, algorithm="tree")) == ["staleness=1"]
 
 
 @pytest.mark.parametrize(
@@ -110,12 +103,12 @@ def test_a_fixed_algorithm_rules_out_what_it_cannot_do():
 def test_compression_is_not_promised_a_gain_over_shared_memory(network):
     fast = MODEL.slowed(0.02)
     assert predict(fast, network, make_plan(fast, network)).exposed > fast.compute
-    assert not any(options.compression for options in advisor(fast, network).additions())
+    assert not any("compression" in options for options in what_ifs(fast, network))
 
 
 def test_encoding_hides_behind_a_slow_link_and_is_quick_on_a_gpu():
     def seconds(network):
-        return Costs(network, None, "int8").of(64 * MIB, "float32").total
+        return cost_of(64 * MIB, network, "int8").total
 
     assert seconds(linear(0, 80e-9)) == approx(80e-9 * 64 * MIB * 65 / 256)
     assert seconds(SHARED_MEMORY) > 2 * 0.35e-9 * 64 * MIB
@@ -149,27 +142,31 @@ def test_a_probe_that_fits_a_limiters_burst_does_not_set_the_rate():
 def test_what_gains_nothing_is_turned_off(wire, options, left):
     # Nothing is needed at once, so exact overlap can hide all that staleness does.
     model = dataclasses.replace(needed_at(MODEL, [0.2] * 16), rest=0.02)
-    removal = advisor(model, link(wire), **options).removal()
-    assert (removal and removal.options) == left
+    now = Options(**options)
+    offered = Advisor(model, link(wire), now).what_ifs()
+    assert next((each for each in offered if each.is_more_exact_than(now)), None) == left
 
 
 def test_compression_that_measured_slower_is_turned_off():
     fast = MODEL.slowed(0.02)
     network = dataclasses.replace(SHARED_MEMORY, codec_curves={"int8": line(5e-6, 4e-9)})
-    options, step = advisor(fast, network, compression="int8").removal()
-    assert options.written_after(Options(compression="int8")) == "compression=None"
+    step = what_ifs(fast, network, compression="int8")["compression=None"]
     assert step == approx(step_of(fast, network, make_plan(fast, network)))
     unmeasured = dataclasses.replace(network, curves={})
-    assert advisor(fast, unmeasured, compression="int8").removal() is None
+    assert not any("None" in each for each in what_ifs(fast, unmeasured, compression="int8"))
 
 
 def test_coarse_buckets_get_the_cap_to_pass():
     parameters = tuple(Parameter(f"p{n}", 4 * MIB) for n in range(16))
     coarse, network = Workload("m", (Bucket(parameters, ready=0.4),), forward=0.2), link(0.35)
-    cap, step = advisor(coarse, network).finer_buckets()
-    assert (cap, step) == (4, approx(step_of(MODEL, network, make_plan(MODEL, network))))
+
+    def caps(model, network):
+        return {each: step for each, step in what_ifs(model, network).items() if "cap" in each}
+
+    fine = step_of(MODEL, network, make_plan(MODEL, network))
+    assert list(caps(coarse, network).items())[-1] == ("bucket_cap_mb=4", approx(fine))
     together = tuple(dataclasses.replace(each, early=0.001) for each in parameters)
     all_late = dataclasses.replace(coarse, buckets=(Bucket(together, ready=0.4),))
-    assert advisor(all_late, network).finer_buckets() is None
-    assert advisor(coarse, link(0.001)).finer_buckets() is None
-    assert advisor(MODEL, network).finer_buckets() is None
+    assert not caps(all_late, network)
+    assert not caps(coarse, link(0.001))
+    assert not caps(MODEL, network)

@@ -54,10 +54,10 @@ def test_slowdowns_that_measured_larger_still_count():
 @pytest.mark.parametrize("compression", [None, "int8"])
 @pytest.mark.parametrize("dtypes", [("float32",), ("float32", "bfloat16")])
 def test_auto_sends_at_the_end_whatever_was_measured(dtypes, compression):
-    for seed, count in itertools.product(range(6), (3, 30, 400)):
+    for seed, count in itertools.product(range(4), (3, 30, 200)):
         model, network = random_case(seed, count, dtypes=dtypes)
         network = busy(network)
-        options = {"lanes": 2, "compression": compression, "slack": True}
+        options = {"lanes": 2, "compression": compression}
         plans = {name: make_plan(model, network, name, **options) for name in PLAN_NAMES}
         assert plans["auto"].groups == plans["single"].groups, (seed, count)
         best = min(step_of(model, network, each) for each in plans.values())

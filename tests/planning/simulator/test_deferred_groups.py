@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bucketline._planning import Curve, Network, group_costs, predict
+from bucketline._planning import Costs, Curve, Group, Network, predict
 from bucketline._planning.model import halves
 from bucketline._planning.model.encoding import with_encoding
 from bucketline._planning.model.hosts import Hosts
@@ -26,6 +26,10 @@ approx = pytest.approx
 MODEL = needed_at(workload([1, 4], [40, 20], forward=4, rest=1), [3, 0])
 LINK = linear(0, 0.1)
 APART = plan([0], [1])
+
+
+def halves_on(network, group):
+    return halves.halves_of(group, MODEL, Costs(network, buckets=MODEL.buckets))
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +73,7 @@ def test_a_gpus_norms_and_codecs_are_priced_by_its_memory():
     def prices(copy_per_byte):
         free = {"direct": Curve((1, 1 << 20), (0.0, 0.0))}
         gpu = Network(4, free, device="cuda", copy_per_byte=copy_per_byte)
-        halved = halves.costed_groups(deferring(APART, (1, 0)), MODEL, gpu)[0].halves
+        halved = halves_on(gpu, Group((0,), deferred=1))
         return halved.norms, with_encoding(free["direct"], "fp16", gpu)(1 << 20)
 
     assert prices(2e-12) == approx((2e-12 * 40 / 4, 4 * 2e-12 * (2 << 20)), rel=1e-6, abs=0)
@@ -78,12 +82,9 @@ def test_a_gpus_norms_and_codecs_are_priced_by_its_memory():
 
 def test_a_half_has_half_the_hops_but_at_least_one_exchange():
     def startups(network, share):
-        made = deferring(plan([0, 1]), [share])
-        (group,) = made.groups
-        made = dataclasses.replace(made, groups=(dataclasses.replace(group, algorithm="ring"),))
-        (cost,) = group_costs(made, MODEL.buckets, network)
-        assert cost.transfer == approx(6)
-        return cost.startup
+        costs = [*filter(None, halves_on(network, Group((0, 1), 0, "ring", share))[:3])]
+        assert sum(cost.transfer for cost in costs) == approx(6)
+        return sum(cost.startup for cost in costs)
 
     with_direct = Network(4, {"ring": line(6, 0.1), "direct": line(1, 0.2)})
     assert (startups(with_direct, 1), startups(with_direct, 0.5)) == approx((2 * 3, 3 * 3))

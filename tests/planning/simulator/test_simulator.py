@@ -11,12 +11,9 @@ from bucketline._planning import (
     make_plan,
     predict,
 )
-from bucketline._planning.model.costs import Costs
-from bucketline._planning.model.halves import costed_groups
-from bucketline._planning.model.hosts import Hosts, RankClass
-from bucketline._planning.planners.problem import Problem
+from bucketline._planning.model.hosts import Hosts
+from bucketline._planning.simulator import simulation
 from bucketline._planning.simulator.simulation import Simulation
-from bucketline._planning.simulator.training_graph import TrainingGraph
 from planning.cases import line, linear, plan, random_case, step_of, workload
 
 approx = pytest.approx
@@ -84,19 +81,6 @@ def test_prefetching_hides_data_loading_up_to_a_step(hosts, expected):
     assert step_of(MODEL, linear(0, 0.01), TOGETHER, hosts) == approx(expected)
 
 
-def test_one_rank_stands_for_those_like_it():
-    class EveryRank(Hosts):
-        def classes(self, ranks):
-            slowdowns = [*self.stragglers, *[1.0] * ranks]
-            return [RankClass(r, r // self.ranks_per_host, 1, slowdowns[r]) for r in range(ranks)]
-
-    network = linear(0.1, 0.05, ranks=14, compute=1.2, collectives=1.1)
-    for options in [(4, (1.5,), 1, 0.5), (4, (1.1, 1.3), 5, 0), (3, (), 6, 0)]:
-        expected = step_of(MODEL, network, APART, EveryRank(*options))
-        assert step_of(MODEL, network, APART, Hosts(*options)) == approx(expected)
-    assert len(Hosts(8, (2.0,)).classes(1024)) == 3
-
-
 @pytest.mark.parametrize("wire", [3, 6.9, 7.1, 14])
 @pytest.mark.parametrize("groups", [[[0, 1]], [[0], [1]]])
 def test_a_stale_step_takes_the_longer_of_compute_and_wire(groups, wire):
@@ -104,28 +88,25 @@ def test_a_stale_step_takes_the_longer_of_compute_and_wire(groups, wire):
     assert step_of(MODEL, linear(0, wire / 60), stale) == approx(max(7, wire))
 
 
-def test_a_few_stale_steps_tell_the_pace_of_many():
+def test_a_few_stale_steps_tell_the_pace_of_many(monkeypatch):
     for seed in range(20):
         model, network = random_case(seed, 10, takes_from_compute=seed % 2)
         made = make_plan(model, network, lanes=2, staleness=1)
-        groups = costed_groups(made, model, network)
-        graph = TrainingGraph(model, network, groups, staleness=1)
-        graph.run(160)
-        pace = (graph.updates[-1][0].end - graph.updates[-61][0].end) / 60
-        assert step_of(model, network, made) == approx(pace, rel=0.015), seed
+        with monkeypatch.context() as patch:
+            patch.setattr(simulation, "PIPELINED_STEPS", 160)
+            ends = [t.end for t in Simulation(model, network, made).tasks if t.kind == "other"]
+        assert step_of(model, network, made) == approx((ends[-1] - ends[-61]) / 60, rel=0.015), seed
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_the_search_and_both_graphs_agree(staleness):
+def test_layers_that_are_merged_take_the_same_time(staleness):
     for seed in range(40):
         model, network = random_case(seed, 12, takes_from_compute=seed % 2)
         made = random_plan(seed, 12, staleness=staleness)
-        problem = Problem(model, Costs(network), 3, staleness)
-        groups = [problem.group(group.buckets, group.lane) for group in made.groups]
-        by_layer = Simulation(model, network, made, Hosts(), by_layer=True)
-        assert problem.step_time(groups) == approx(by_layer.step, rel=1e-9), seed
-        assert step_of(model, network, made) == approx(by_layer.step, rel=1e-9), seed
-        assert sum(seconds for _, seconds in by_layer.critical_path()) == approx(by_layer.step)
+        result = predict(model, network, made)
+        by_layer = Simulation(model, network, made, by_layer=True)
+        assert result.step == approx(by_layer.step, rel=1e-9), seed
+        assert sum(seconds for _, seconds in result.critical_path) == approx(result.step)
 
 
 @pytest.mark.parametrize("compression", [None, "int8"])

@@ -1,9 +1,5 @@
 """Says what holds a step back. Where they disagree, measurements overrule the simulator."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
-from bucketline._hook.record.advice import COARSE_BUCKETS, Advice
 from bucketline._hook.record.stragglers import Stragglers, describe
 from bucketline._planning import Prediction
 
@@ -16,15 +12,6 @@ def is_held_by_a_straggler(stragglers: Stragglers) -> bool:
     """Not if the link costs far more, since the other ranks' gradients then matter little."""
     delays = [each.seconds - each.usual for each in stragglers.named]
     return bool(delays) and 2 * max(delays) >= stragglers.least_wait
-
-
-def blaming_buckets(prediction: Prediction, advice: Sequence[Advice]) -> Prediction:
-    for each in advice:
-        saved = prediction.step * (1 - 1 / each.gain)
-        if each.label == COARSE_BUCKETS and saved > prediction.exposed / 3:
-            cause = f"coarse buckets: they make gradients leave late, so pass DDP {each.arguments}"
-            return replace(prediction, bottleneck=cause)
-    return prediction
 
 
 def bottleneck(

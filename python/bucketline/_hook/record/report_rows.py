@@ -36,11 +36,9 @@ def summary_rows(report: Report, has_settled: bool, unpacked_bytes: int | None) 
 
 
 def advice_rows(advice: Sequence[Advice]) -> Iterator[Row]:
-    for label, arguments, step, gain, remark in advice:
-        if remark:
-            yield label, remark
-        outcome = f"{_ms(step * 1e3)} predicted, {gain:.2f} times as fast"
-        yield "" if remark else label, f"{arguments}: {outcome}"
+    for arguments, step, gain, gradients in advice:
+        outcome = f"{_ms(step * 1e3)} predicted, {gain:.2f} times as fast, {gradients} gradients"
+        yield "what if", f"{arguments}: {outcome}"
 
 
 def group_rows(groups: Sequence[GroupReport]) -> Iterator[Row]:

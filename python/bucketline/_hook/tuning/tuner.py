@@ -125,7 +125,6 @@ class Tuner:
             algorithms=None if algorithm is None else (algorithm,),
             compression=self._settings.compression,
             staleness=self._staleness,
-            slack=True,
             overlap_forward=is_final and self._may_defer,
             # Which part is gathered first must not decide how an element is rounded.
             splits_groups=not self._settings.is_deterministic,

@@ -57,8 +57,7 @@ def save_plot(comparisons: Sequence[Comparison], title: str, path: StrPath) -> N
         [["step", "efficiency"], ["what if"] * 2, ["auto"] * 2, [STOCK_DDP] * 2],
         height_ratios=[3, 2, 1, 1],
     )
-    draw = _draw_scaling if len(comparisons) > 1 else _draw_bars
-    draw(axes["step"], axes["efficiency"], comparisons)
+    _draw_scaling(axes["step"], axes["efficiency"], comparisons)
     axes["step"].set(ylabel="step time (ms)", ylim=(0, _HEADROOM * axes["step"].dataLim.ymax or 1))
     axes["efficiency"].set(ylabel="scaling efficiency (%)", ylim=(0, 105))
 
@@ -94,7 +93,7 @@ def _draw_scaling(step: Axes, efficiency: Axes, comparisons: Sequence[Comparison
             axes.plot(ranks, values, color=colour, marker=marker, label=name, zorder=on_top)
     for bound, style in _BOUND_STYLES.items():
         values = [getattr(each.auto, bound) * 1e3 for each in ordered]
-        step.plot(ranks, values, color="k", linestyle=style, label=bound.replace("_", " "))
+        step.plot(ranks, values, f"k_{style}", label=bound.replace("_", " "))
     step.legend(loc="upper left", ncols=3, fontsize="small", frameon=False)
     for axes in (step, efficiency):
         axes.set(xscale="log", xlabel="ranks")
@@ -103,26 +102,13 @@ def _draw_scaling(step: Axes, efficiency: Axes, comparisons: Sequence[Comparison
         axes.grid(alpha=0.3)
 
 
-def _draw_bars(step: Axes, efficiency: Axes, comparisons: Sequence[Comparison]) -> None:
-    (only,) = comparisons
-    names, predictions = list(only.predictions), only.predictions.values()
-    colours = [PLAN_STYLES[name][0] for name in names]
-    step.bar(names, [each.step * 1e3 for each in predictions], color=colours)
-    efficiency.bar(names, [each.efficiency * 100 for each in predictions], color=colours)
-    for bound, style in _BOUND_STYLES.items():
-        value = getattr(only.auto, bound) * 1e3
-        step.axhline(value, color="k", linestyle=style, label=bound.replace("_", " "))
-    step.legend(loc="upper left", ncols=3, fontsize="small", frameon=False)
-
-
 def _draw_what_ifs(axes: Axes, comparison: Comparison) -> None:
-    stock, ours = comparison.rivals.by_name, {"auto": comparison.auto.step, **comparison.what_ifs}
-    colours = [PLAN_STYLES[STOCK_DDP][0]] * len(stock) + [PLAN_STYLES["auto"][0]] * len(ours)
-    steps = {**stock, **ours}
-    bars = axes.barh(range(len(steps)), [step * 1e3 for step in steps.values()], color=colours)
-    labels = [f"{name}: {step * 1e3:,.1f} ms" for name, step in steps.items()]
+    rows = comparison.rows()
+    colours = [PLAN_STYLES[STOCK_DDP if "DDP" in row.way else "auto"][0] for row in rows]
+    bars = axes.barh(range(len(rows)), [row.step * 1e3 for row in rows], color=colours)
+    labels = [f"{row.way}: {row.step * 1e3:,.1f} ms" for row in rows]
     axes.bar_label(bars, labels, padding=4, fontsize="small")
-    axes.set(yticks=[], xlim=(0, 1.6e3 * max(steps.values()) or 1), ylim=(len(steps) - 0.4, -0.6))
+    axes.set(yticks=[], xlim=(0, 1.6 * axes.dataLim.xmax or 1), ylim=(len(rows) - 0.4, -0.6))
     heading = f"step time (ms) with other options, on {comparison.network.ranks:,} ranks"
     axes.set_title(heading, loc="left", fontsize="medium")
 

@@ -1,13 +1,17 @@
-"""Profiles as versioned JSON. docs/reference/formats.md describes the format."""
+"""Profiles as versioned JSON. docs/reference/formats.md describes the format.
 
-import dataclasses
+The structs give its keys and types. Their attributes are named as in the model's own classes, so
+msgspec converts between the two.
+"""
+
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
 from bucketline._planning.formats.files import (
     MAX_LAYERS,
@@ -17,86 +21,90 @@ from bucketline._planning.formats.files import (
     read_text,
     write_atomically,
 )
-from bucketline._planning.formats.typed_json import Real, Whole, convert, parse_json
-from bucketline._planning.model.network import Curve, Interference, Network
-from bucketline._planning.model.plan import Group, Plan
+from bucketline._planning.model.network import Curve, Network
+from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.profile import Profile
-from bucketline._planning.model.workload import Bucket, Parameter, Workload
+from bucketline._planning.model.workload import Bucket, Workload
 
 _FORMAT = "bucketline-profile"
 _VERSION = 1
 _CHROME_TRACE = re.compile(r'"ph"\s*:\s*"\w"|"traceEvents"\s*:')
 
+# Larger numbers are mistakes, and would overflow the planner's sums.
+_Real = Annotated[float, Meta(ge=0, le=1 << 53)]
+_Whole = Annotated[int, Meta(ge=0, le=1 << 53)]
+_Type = TypeVar("_Type")
 
-class _Parameter(Struct):
+
+class _Parameter(Struct, omit_defaults=True):
     name: str
-    bytes: Whole
-    early_s: Real | None = None
-    packed_bytes: Whole | None = None
+    bytes: _Whole
+    early: _Real | None = field(default=None, name="early_s")
+    packed: _Whole | None = field(default=None, name="packed_bytes")
 
 
-class _Bucket(Struct):
-    ready_s: Real
+class _Bucket(Struct, omit_defaults=True):
+    ready: _Real = field(name="ready_s")
     dtype: str
     parameters: list[_Parameter]
-    needed_s: Real | None = None
+    needed: _Real | None = field(default=None, name="needed_s")
 
 
 class _Curve(Struct):
-    bytes: list[Whole]
-    seconds: list[Real]
+    sizes: list[_Whole] = field(name="bytes")
+    seconds: list[_Real]
 
 
 class _Slowdown(Struct):
-    startups: Real
-    transfers: Real
-    compute: Real
-    collectives: Real
+    startups: _Real
+    transfers: _Real
+    compute: _Real
+    collectives: _Real
 
 
-class _Network(Struct):
-    ranks: Whole
-    submit_s: Real
-    slowdown: _Slowdown
-    # Curves are converted one by one, since msgspec's errors leave out a dictionary's keys.
-    algorithms: dict[str, Any]
-    codecs: dict[str, Any]
+class _Network(Struct, omit_defaults=True):
+    ranks: _Whole
+    submit: _Real = field(name="submit_s")
+    interference: _Slowdown = field(name="slowdown")
+    curves: dict[str, _Curve] = field(name="algorithms")
+    codec_curves: dict[str, _Curve] = field(name="codecs")
     spare_core: bool = True
-    hosts: Whole | None = None
-    copy_s_per_byte: Real = Real(0)
-    lossless: bool = False
+    hosts: _Whole | None = None
+    copy_per_byte: _Real = field(default=0.0, name="copy_s_per_byte")
+    packs: bool = field(default=False, name="lossless")
 
 
-class _Group(Struct):
-    buckets: list[Whole]
-    lane: Whole
+class _Group(Struct, omit_defaults=True):
+    buckets: list[_Whole]
+    lane: _Whole
     algorithm: str
-    deferred: Real = Real(0)
-    turn: Whole = Whole(0)
+    deferred: _Real = 0.0
+    turn: _Whole = 0
 
 
 class _Plan(Struct):
     name: str
     groups: list[_Group]
     compression: str | None
-    staleness: Whole
+    staleness: _Whole
 
 
 class _Header(Struct):
-    version: Whole
+    format: str
+    version: Annotated[int, Meta(ge=1)]
 
 
-class _Profile(Struct):
+class _Profile(_Header, omit_defaults=True):
     model: str
     device: str
-    forward_s: Real
-    rest_s: Real
-    measured_step_s: Real | None
-    buckets: Annotated[list[_Bucket], msgspec.Meta(max_length=MAX_LAYERS)]
+    forward_s: _Real
+    rest_s: _Real
+    measured_step_s: _Real | None
+    buckets: Annotated[list[_Bucket], Meta(max_length=MAX_LAYERS)]
     network: _Network
     plan: _Plan
-    update_s: Real = Real(0)
-    accumulation_s: Real = Real(0)
+    update_s: _Real = 0.0
+    accumulation_s: _Real = 0.0
 
 
 def save_profile(profile: Profile, path: StrPath) -> None:
@@ -104,52 +112,28 @@ def save_profile(profile: Profile, path: StrPath) -> None:
 
 
 def load_profile(path: StrPath) -> Profile:
-    """Raises OSError, or a ValueError of one line that names the file, the place and the cause."""
+    """Raises OSError, or a ValueError of one line that names the file, the cause and the place."""
     return parse_profile(read_text(path), str(path))
 
 
 def format_profile(profile: Profile) -> str:
     """The file's text. It is also the way to send a profile to another rank or to a checkpoint."""
-    workload, network, plan = profile.workload, profile.network, profile.plan
-    document = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "model": workload.model,
-        "device": profile.device,
-        "forward_s": workload.forward,
-        "rest_s": workload.rest + workload.accumulation,
-        **({"accumulation_s": workload.accumulation} if workload.accumulation else {}),
-        **({"update_s": workload.update} if workload.update else {}),
-        "measured_step_s": profile.measured_step,
-        "buckets": [
-            {
-                "ready_s": bucket.ready,
-                **({} if bucket.needed is None else {"needed_s": bucket.needed}),
-                "dtype": bucket.dtype,
-                "parameters": list(map(_format_parameter, bucket.parameters)),
-            }
-            for bucket in workload.buckets
-        ],
-        "network": {
-            "ranks": network.ranks,
-            "submit_s": network.submit,
-            "slowdown": dataclasses.asdict(network.interference),
-            "algorithms": _format_curves(network.curves),
-            "codecs": _format_curves(network.codec_curves),
-            **({} if network.spare_core else {"spare_core": False}),
-            **({} if network.hosts is None else {"hosts": network.hosts}),
-            **({"copy_s_per_byte": network.copy_per_byte} if network.copy_per_byte else {}),
-            **({"lossless": True} if network.packs else {}),
-        },
-        "plan": {**dataclasses.asdict(plan), "groups": list(map(_format_group, plan.groups))},
-    }
-    return json.dumps(document, indent=1) + "\n"
-
-
-def _format_parameter(parameter: Parameter) -> dict[str, object]:
-    early = {} if parameter.early is None else {"early_s": parameter.early}
-    packed = {} if parameter.packed is None else {"packed_bytes": parameter.packed}
-    return {"name": parameter.name, "bytes": parameter.bytes, **packed, **early}
+    workload = profile.workload
+    saved = _Profile(
+        format=_FORMAT,
+        version=_VERSION,
+        model=workload.model,
+        device=profile.device,
+        forward_s=workload.forward,
+        rest_s=workload.rest + workload.accumulation,
+        measured_step_s=profile.measured_step,
+        buckets=_converted(workload.buckets, list[_Bucket]),
+        network=_converted(profile.network, _Network),
+        plan=_converted(profile.plan, _Plan),
+        update_s=workload.update,
+        accumulation_s=workload.accumulation,
+    )
+    return json.dumps(msgspec.to_builtins(saved), indent=1) + "\n"
 
 
 def parse_profile(text: str, source: str) -> Profile:
@@ -159,84 +143,53 @@ def parse_profile(text: str, source: str) -> Profile:
             raise ValueError(
                 f"this is a profiler's trace or a timeline, not a profile. {WHAT_IS_READ}"
             )
-        return _profile(parse_json(text))
+        document = _parse_json(text)
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            raise ValueError(f'this is not a profile: it lacks "format": "{_FORMAT}"')
+        if (version := _converted(document, _Header).version) > _VERSION:
+            raise ValueError(
+                f"the profile has version {version}, from a newer Bucketline; "
+                f"this one reads up to version {_VERSION}, so upgrade it"
+            )
+        return _profile(_converted(document, _Profile))
 
 
-def _format_group(group: Group) -> dict[str, Any]:
-    halves = {"deferred": group.deferred, "turn": group.turn} if group.deferred else {}
-    return {"buckets": group.buckets, "lane": group.lane, "algorithm": group.algorithm, **halves}
-
-
-def _format_curves(curves: Mapping[str, Curve]) -> dict[str, Any]:
-    return {name: {"bytes": each.sizes, "seconds": each.seconds} for name, each in curves.items()}
-
-
-def _profile(document: object) -> Profile:
-    if not isinstance(document, dict) or document.get("format") != _FORMAT:
-        raise ValueError(f'this is not a profile: it lacks "format": "{_FORMAT}"')
-    version = convert(document, _Header).version
-    if version > _VERSION:
-        raise ValueError(
-            f"the profile has version {version}, from a newer Bucketline; "
-            f"this one reads up to version {_VERSION}, so upgrade it"
-        )
-    if version < 1:
-        raise ValueError(f"version: there is no version {version}")
-    saved = convert(document, _Profile)
-    buckets = tuple(_bucket(each, f"buckets[{at}]") for at, each in enumerate(saved.buckets))
-    with blaming("buckets"):
-        forward, update = float(saved.forward_s), float(saved.update_s)
-        rest = float(saved.rest_s)
-        accumulation = min(rest, float(saved.accumulation_s))
-        workload = Workload(
-            saved.model, buckets, forward, rest - accumulation, (), update, accumulation
-        )
-    network = _network(saved.network, saved.device)
-    groups = tuple(_group(each, f"plan.groups[{at}]") for at, each in enumerate(saved.plan.groups))
-    measured = None if saved.measured_step_s is None else float(saved.measured_step_s)
-    with blaming("plan"):
-        plan = Plan(saved.plan.name, groups, saved.plan.compression, int(saved.plan.staleness))
-        return Profile(workload, network, plan, saved.device, measured)
-
-
-def _parameter(saved: _Parameter) -> Parameter:
-    early = None if saved.early_s is None else float(saved.early_s)
-    packed = None if saved.packed_bytes is None else int(saved.packed_bytes)
-    return Parameter(saved.name, int(saved.bytes), early, packed)
-
-
-def _bucket(saved: _Bucket, place: str) -> Bucket:
-    parameters = tuple(map(_parameter, saved.parameters))
-    with blaming(place):
-        needed = None if saved.needed_s is None else float(saved.needed_s)
-        return Bucket(parameters, saved.dtype, float(saved.ready_s), needed)
-
-
-def _group(saved: _Group, place: str) -> Group:
-    with blaming(place):
-        buckets, lane = tuple(map(int, saved.buckets)), int(saved.lane)
-        return Group(buckets, lane, saved.algorithm, float(saved.deferred), int(saved.turn))
-
-
-def _network(saved: _Network, device: str) -> Network:
-    curves, codecs = _curves(saved.algorithms, "algorithms"), _curves(saved.codecs, "codecs")
-    with blaming("network.slowdown"):
-        slowdown = Interference(*map(float, msgspec.structs.astuple(saved.slowdown)))
-    with blaming("network"):
-        ranks, submit = int(saved.ranks), float(saved.submit_s)
-        hosts = None if saved.hosts is None else int(saved.hosts)
-        spare_core, copy = saved.spare_core, float(saved.copy_s_per_byte)
-        return Network(
-            ranks, curves, codecs, slowdown, submit, spare_core, hosts, device, copy, saved.lossless
-        )
-
-
-def _curves(entries: dict[str, Any], key: str) -> dict[str, Curve]:
-    curves = {}
+def _profile(saved: _Profile) -> Profile:
+    buckets = _converted(saved.buckets, tuple[Bucket, ...], "buckets")
+    accumulation = min(saved.rest_s, saved.accumulation_s)
+    times = saved.forward_s, saved.rest_s - accumulation, (), saved.update_s, accumulation
+    network = _converted(saved.network, Network, "network")
     # Of equally fast curves the first is taken, which must not depend on a JSON tool's key order.
-    for name, entry in sorted(entries.items()):
-        place = f"network.{key}.{name}"
-        saved = convert(entry, _Curve, place)
-        with blaming(place):
-            curves[name] = Curve(tuple(map(int, saved.bytes)), tuple(map(float, saved.seconds)))
-    return curves
+    curves, codecs = _sorted(network.curves), _sorted(network.codec_curves)
+    network = replace(network, curves=curves, codec_curves=codecs, device=saved.device)
+    workload, plan = Workload(saved.model, buckets, *times), _converted(saved.plan, Plan, "plan")
+    return Profile(workload, network, plan, saved.device, saved.measured_step_s)
+
+
+def _sorted(curves: Mapping[str, Curve]) -> dict[str, Curve]:
+    return dict(sorted(curves.items()))
+
+
+def _converted(value: object, kind: type[_Type], place: str = "") -> _Type:
+    try:
+        return msgspec.convert(value, kind, strict=False, from_attributes=True)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$")
+        place = (place + path).strip(".`")
+        raise ValueError(f"{place}: {cause}" if place else cause) from None
+
+
+def _parse_json(text: str) -> object:
+    """Unlike msgspec's parser, the standard one tells the line, and sees repeated keys."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON, or is cut short: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if seen.setdefault(key, value) is not value and seen[key] != value:
+            raise ValueError(f"{key!r} is given twice, with different values")
+    return seen

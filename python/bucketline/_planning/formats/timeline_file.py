@@ -19,7 +19,7 @@ def save_timeline(
     With a `clock_error` the times are on a clock that the ranks share, and are written as they are.
     Otherwise they count from the first event.
     """
-    ordered = sorted(events, key=lambda event: (event.start, -event.end))
+    ordered = sorted(events, key=lambda event: (event.start, -event.end, event.track))
     tracks = sorted({(event.rank, event.track) for event in ordered})
     thread_of = {track: number for number, track in enumerate(tracks, 1)}
     records = [_label("process", rank, 0, f"rank {rank}") for rank in dict(tracks)]

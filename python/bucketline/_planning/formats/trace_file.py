@@ -31,6 +31,8 @@ _PACKED_COLUMN = "packed_bytes"
 _DEVICE_COMMENT = re.compile(
     r'^[ ",;|\t]*# *device: *(\w[^,;|"\t\r\n]*)', re.IGNORECASE | re.MULTILINE
 )
+# The name of a row without bytes, whose backward time is the optimizer's step.
+UPDATE = "(optimizer)"
 _LARGEST = 1e13
 _MARK_NAMES = {".": "point", ",": "comma"}
 
@@ -99,10 +101,9 @@ def workload_of(layers: Sequence[Layer], model: str) -> Workload:
             buckets.append(Bucket((parameter,), layer.dtype, ready, start))
             forwards.append(forward)
             forward = 0.0
-    after_last_bucket = ready - buckets[-1].ready
-    return Workload(
-        model, tuple(buckets), sum(forwards) + forward, after_last_bucket, tuple(forwards)
-    )
+    rest = ready - buckets[-1].ready
+    update = min(rest, sum(layer.backward for layer in layers if layer.name == UPDATE))
+    return Workload(model, tuple(buckets), sum(forwards) + forward, rest, tuple(forwards), update)
 
 
 def _decimal_mark(rows: list[Row], delimiter: str) -> str:

@@ -1,38 +1,24 @@
 """The cost of reducing one group, and the algorithm that makes it least."""
 
-import itertools
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bucketline import _core
-from bucketline._planning.model.encoding import shrinkage, with_encoding
-from bucketline._planning.model.network import Curve, Network, sustained_per_byte
-from bucketline._planning.model.packing import Packing
+from bucketline._options import COMPRESSING_ALGORITHMS, HALVING_ALGORITHMS
+from bucketline._planning.model.encoding import encoded_bytes, with_encoding
+from bucketline._planning.model.lossless import PackedShare
+from bucketline._planning.model.network import Curve, Floats, Network, longest
 from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import NUMBER_BYTES, Bucket
 
-Floats = NDArray[np.float64]
-_Size = TypeVar("_Size", int, Floats)
-
-_LARGEST = 1 << 62
-_WORTH_EXTENDING = 1.05  # times the bytes of `direct`
-
-
-def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
-    """What `size` bytes of gradients become on the wire."""
-    if compression is None:
-        return size
-    numbers = -(-size // NUMBER_BYTES[dtype])
-    codec, cells = _core.CODECS[compression], -(-numbers // _core.CELL_ELEMENTS)
-    return numbers * codec.element_bytes + cells * codec.scale_bytes
+_DIRECT = "direct"
 
 
 class Cost(NamedTuple):
-    """One all-reduce on its own. The link is idle during the start-up."""
+    """One collective on its own. The link is idle during the start-up."""
 
     algorithm: str
     startup: float
@@ -42,53 +28,9 @@ class Cost(NamedTuple):
     def total(self) -> float:
         return self.startup + self.transfer
 
-    def slowed(self, factor: float) -> "Cost":
-        return Cost(self.algorithm, self.startup * factor, self.transfer * factor)
-
-
-class Halves(NamedTuple):
-    """The collectives of a deferred group, and what it asks of the training thread."""
-
-    share: float
-    turn: int
-    scatter: Cost
-    early: Cost | None  # the all-gather that follows at once
-    late: Cost
-    needed: float
-    update: float  # its part of the optimizer's step
-    bookkeeping: float  # what deferring adds to that
-    norms: float  # reading this rank's share
-
-
-class CostedGroup(NamedTuple):
-    """A group with its ready time and its cost worked out."""
-
-    buckets: tuple[int, ...]
-    dtype: str
-    ready: float
-    cost: Cost
-    lane: int = 0
-    halves: Halves | None = None  # if it is deferred; `cost` is then their sum
-
-    @property
-    def before_norms(self) -> float:
-        """The part of its cost that the end of the backward pass waits for."""
-        return self.cost.total - (self.halves.late.total if self.halves else 0.0)
-
-    def slowed(self, factor: float) -> "CostedGroup":
-        """On a link that takes `factor` times as long."""
-        buckets, dtype, ready, cost, lane, halves = self
-        if halves:
-            halves = halves._replace(
-                scatter=halves.scatter.slowed(factor),
-                early=halves.early.slowed(factor) if halves.early else None,
-                late=halves.late.slowed(factor),
-            )
-        return CostedGroup(buckets, dtype, ready, cost.slowed(factor), lane, halves)
-
 
 class Costs:
-    """The costs of groups of `buckets`, by the sum of their `weight`."""
+    """The costs of groups of `buckets` by `algorithms`, or by all that have a curve."""
 
     def __init__(
         self,
@@ -98,95 +40,80 @@ class Costs:
         buckets: Sequence[Bucket] = (),
         in_halves: bool = False,
     ) -> None:
-        self.network = network
-        self.compression = compression
-        self._curves = _usable_curves(network, algorithms, compression)
-        self._unmeasured = (
-            _compressing(network, algorithms) if compression else (algorithms or ["auto"])[0]
-        )
-        furthest = max((curve.sizes[-1] for curve in self._curves.values()), default=0)
-        self._trusted_up_to = {
-            name: np.inf if curve.sizes[-1] == furthest else curve.sizes[-1]
-            for name, curve in self._curves.items()
-        }
+        self.network, self.compression, self._buckets = network, compression, buckets
+        self._algorithms, self._in_halves = algorithms, in_halves
+        curves = _curves(network, algorithms, compression)
         # A small probe that fits in a rate limiter's burst looks faster than the link is.
-        everything = _usable_curves(network, None, compression).values()
-        self.sustained = sustained_per_byte(everything)
-        self._packing = Packing(network, self.sustained, compression, in_halves)
-        if network.packs and (least := sum(map(self.weight, buckets))):
-            for name, curve in self._curves.items():
-                own = sum(self.weight(bucket, name) for bucket in buckets)
-                self._curves[name] = curve.with_dearer_bytes(max(1.0, own / least))
-                # The probe follows only its favourite to the end, and knows nothing of packing.
-                if own > _WORTH_EXTENDING * least and "direct" in self._curves:
-                    self._trusted_up_to["direct"] = np.inf
-        self._known: dict[tuple[int, str, str], Cost] = {}
-        # Small sizes measure well because the probe's data stays in the caches. Between turns of
-        # compute a step's gradients do not, so no group is cheaper by the byte than all together.
-        self._least_per_byte: dict[str, float] = {}
-        for dtype in () if network.spare_core else {bucket.dtype for bucket in buckets}:
-            size = sum(self.weight(bucket) for bucket in buckets if bucket.dtype == dtype)
-            self._least_per_byte[dtype] = self.of(size, dtype).total / max(size, 1)
+        ends = longest(curves.values())
+        self.least_per_byte = min(min(each.per_byte, each.mean_per_byte) for each in ends)
+        if not network.spare_core and (size := sum(map(self._encoded, buckets))):
+            # Small sizes measure well because the probe's data stays in the caches. Between turns
+            # of compute a step's gradients do not, so no group is cheaper by the byte than all.
+            self.least_per_byte = max(self.least_per_byte, min(each(size) for each in ends) / size)
+
+        self._curves = _allowed(curves, algorithms if compression is None else None)
+        furthest = longest(self._curves.values())[0].sizes[-1]
+        self._trusted_up_to = [
+            np.inf if each.sizes[-1] == furthest else each.sizes[-1]
+            for each in self._curves.values()
+        ]
+        self._known: dict[tuple[tuple[int, ...], str, float], Cost] = {}
+        # A row for each algorithm, and a column for each bucket.
+        self.weights = np.array(
+            [[self.weight(bucket, name) for bucket in buckets] for name in self._curves], float
+        )
+
+    @cached_property
+    def in_halves(self) -> "Costs":
+        """By the algorithms that can run as a reduce-scatter and an all-gather."""
+        usable = halving_algorithms(self.network, self._algorithms) or None
+        return Costs(self.network, usable, self.compression, self._buckets, in_halves=True)
 
     def weight(self, bucket: Bucket, algorithm: str = "auto") -> int:
         """The bytes that would take as long unpacked as the bucket does with lossless coding."""
-        if not self.network.packs:
+        if not (self.network.packs and self.least_per_byte) or algorithm == "nccl":
             return bucket.bytes
-        share = self._packing.share
-        return round(sum(p.bytes * share(p, bucket.dtype, algorithm) for p in bucket.parameters))
+        weight, bits = 0.0, 8 * NUMBER_BYTES[bucket.dtype]
+        for parameter in bucket.parameters:
+            if parameter.packed is None:
+                weight += parameter.bytes
+                continue
+            share = PackedShare(parameter.packed_share, bits, self.compression is not None)
+            if algorithm in COMPRESSING_ALGORITHMS:  # none of them passes partial sums on
+                sent = share.sent_directly(self.network, self._in_halves)
+            else:
+                sent = share.sent_in_partial_sums(self.network.ranks)
+            weight += parameter.bytes * share.paid_for(sent, self.least_per_byte)
+        return round(weight)
 
-    def of(self, size: int, dtype: str, algorithm: str | None = None) -> Cost:
-        """The cost by `algorithm`, or by the fastest where that has no curve."""
-        key = (size, dtype, algorithm or "")
+    def of(self, indices: Sequence[int], algorithm: str = "auto", share: float = 1.0) -> Cost:
+        """Of `share` of these buckets, by `algorithm`, or by the fastest if that has no curve."""
+        key = tuple(indices), algorithm, share
         if key not in self._known:
-            cost = self._cost(encoded_bytes(size, dtype, self.compression), algorithm)
-            if dtype in self._least_per_byte:
-                least = size * self._least_per_byte[dtype] - cost.startup
-                cost = cost._replace(transfer=max(cost.transfer, least))
-            self._known[key] = cost
+            cost = self._cost(*key)
+            self._known[key] = self._known[key[0], cost.algorithm, share] = cost
         return self._known[key]
 
-    def totals(self, sizes: Floats, dtype: str) -> Floats:
-        """`of(size, dtype).total` for many sizes at once."""
-        sent = encoded_bytes(sizes, dtype, self.compression)
-        totals: Floats = np.maximum(np.interp(sent, *self._fastest_curve), sent * self.sustained)
-        if dtype in self._least_per_byte:
-            return np.maximum(totals, sizes * self._least_per_byte[dtype])
-        return totals
-
-    @cached_property
-    def _fastest_curve(self) -> tuple[Floats, Floats]:
-        """The points of the least of all curves, which also bends wherever two of them cross."""
-        curves = self._curves.values()
-        bends = {0, _LARGEST, *(size for curve in curves for size in curve.sizes)}
-        bends |= {curve.sizes[-1] + 1 for curve in curves}
-        for low, high in itertools.pairwise(sorted(bends)):
-            for one, other in itertools.combinations(curves, 2):
-                before, after = one(low) - other(low), one(high) - other(high)
-                if before * after < 0:
-                    crossing = low + int((high - low) * before / (before - after))
-                    bends |= {crossing, crossing + 1}
-        sizes = sorted(bends)
-        seconds = [self._fastest(size)[1] for size in sizes]
-        return np.array(sizes, np.float64), np.array(seconds)
-
-    def _cost(self, sent: int, algorithm: str | None) -> Cost:
-        if not self._curves:
-            return Cost(algorithm or self._unmeasured, 0.0, 0.0)
-        if algorithm is not None and algorithm in self._curves:
-            total = self._curves[algorithm](sent)
-        else:
-            algorithm, total = self._fastest(sent)
-        total = max(total, sent * self.sustained)
-        transfer = min(total, sent * max(self._curves[algorithm].per_byte, self.sustained))
+    def _cost(self, indices: tuple[int, ...], algorithm: str, share: float) -> Cost:
+        dtype, names = self._buckets[indices[0]].dtype, list(self._curves)
+        weights = (self.weights[:, list(indices)].sum(1) * share).round()
+        if algorithm not in names:
+            algorithm = names[self.totals(weights, dtype).argmin()]
+        curve = self._curves[algorithm]
+        sent = encoded_bytes(int(weights[names.index(algorithm)]), dtype, self.compression)
+        total = max(curve(sent), sent * self.least_per_byte)
+        transfer = min(total, sent * max(curve.per_byte, self.least_per_byte))
         return Cost(algorithm, total - transfer, transfer)
 
-    def _fastest(self, sent: int) -> tuple[str, float]:
-        algorithm, total = "", np.inf if self._curves else 0.0
-        for name, curve in self._curves.items():
-            if sent <= self._trusted_up_to[name] and (seconds := curve(sent)) < total:
-                algorithm, total = name, seconds
-        return algorithm, total
+    def totals(self, weights: Floats, dtype: str) -> Floats:
+        """The time of all-reduces by their weights. Both have a row for each algorithm."""
+        sent = encoded_bytes(weights, dtype, self.compression)
+        rows = zip(self._curves.values(), self._trusted_up_to, sent, strict=True)
+        totals = [np.where(sizes <= end, curve.at(sizes), np.inf) for curve, end, sizes in rows]
+        return np.maximum(totals, sent * self.least_per_byte)
+
+    def _encoded(self, bucket: Bucket) -> int:
+        return encoded_bytes(bucket.bytes, bucket.dtype, self.compression)
 
 
 def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
@@ -197,38 +124,39 @@ def bytes_sent(plan: Plan, buckets: Sequence[Bucket]) -> int:
     )
 
 
-def _compressing(network: Network, algorithms: Sequence[str] | None) -> str:
-    requested = algorithms[0] if algorithms and len(algorithms) == 1 else "auto"
-    return _core.compressing_algorithm(requested, network.ranks, network.hosts or 1)
+def halving_algorithms(network: Network, allowed: Sequence[str] | None = None) -> list[str]:
+    """Those of `allowed`, or of all that have a curve, that can run in halves."""
+    return [name for name in allowed or network.curves if name in ("auto", *HALVING_ALGORITHMS)]
 
 
-def _estimated(network: Network, exact: Curve, codec: str) -> Curve:
-    curve = with_encoding(exact, codec, network)
-    if network.spare_core:
-        return curve
-    # The cores set the pace, and a codec only gives them more to do.
-    sizes = (round(size * shrinkage(codec)) for size in curve.sizes)
-    return Curve(curve.sizes, tuple(map(max, curve.seconds, map(exact, sizes))))
-
-
-def _usable_curves(
+def _curves(
     network: Network, algorithms: Sequence[str] | None, compression: str | None
 ) -> dict[str, Curve]:
+    requested, free = algorithms[0] if algorithms else "auto", Curve((0,), (0.0,))
     curves = dict(network.curves)
-    if compression is not None:
-        algorithm = _compressing(network, algorithms)
-        if compression in network.codec_curves:
-            return {algorithm: network.codec_curves[compression]}
-        # Where its own curve stops early, one that was measured to the end is the best estimate.
-        names = sorted(curves, key=lambda name: (-curves[name].sizes[-1], name != algorithm))
-        if not names:
-            return {}
-        return {algorithm: _estimated(network, curves[names[0]], compression)}
-    if algorithms is None or not curves:
-        return curves
-    allowed = {name: curve for name, curve in curves.items() if name in algorithms}
+    if compression is None:
+        if network.packs and network.hosts is None and curves:
+            # `direct` sends the same raw bytes as a ring, and they pack better. So it stays in the
+            # race even where the probe, whose bytes are raw, had no time to follow it to the end.
+            best = min(longest(curves.values()), key=lambda each: each.seconds[-1])
+            curves[_DIRECT] = curves.get(_DIRECT, best).continued_as(best)
+        return curves or {requested: free}
+    # One that was asked for stands, since a network that was not measured does not know its hosts.
+    algorithm = requested
+    if requested not in _core.COMPRESSING_ALGORITHMS:
+        algorithm = _core.compressing_algorithm("auto", network.ranks, network.hosts or 1)
+    if compression in network.codec_curves or not curves:
+        return {algorithm: network.codec_curves.get(compression, free)}
+    # Where its own curve stops early, one that was measured to the end is the best estimate.
+    exact = max(curves, key=lambda name: (curves[name].sizes[-1], name == algorithm))
+    return {algorithm: with_encoding(curves[exact], compression, network)}
+
+
+def _allowed(curves: dict[str, Curve], algorithms: Sequence[str] | None) -> dict[str, Curve]:
+    allowed = {name: curve for name, curve in curves.items() if name in (algorithms or curves)}
     if not allowed:
         raise ValueError(
-            f"no cost was measured for {' or '.join(algorithms)}, only for {', '.join(curves)}"
+            f"no cost was measured for {' or '.join(algorithms or ())}, "
+            f"only for {', '.join(curves)}"
         )
     return allowed

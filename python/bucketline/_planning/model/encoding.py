@@ -1,7 +1,12 @@
-"""What a compressed all-reduce costs where none was measured."""
+"""What compression leaves of the gradients, and what it costs where that was not measured."""
+
+from typing import TypeVar
 
 from bucketline import _core
-from bucketline._planning.model.network import Curve, Network
+from bucketline._planning.model.network import Curve, Floats, Network
+from bucketline._planning.model.workload import NUMBER_BYTES
+
+_Size = TypeVar("_Size", int, Floats)
 
 # Seconds of encoding and decoding for a byte of float32, with the hook's default error feedback.
 # They are rounded measurements.
@@ -12,10 +17,19 @@ _COPIES_ON_GPU = {"fp16": 4, "bf16": 4, "int8": 8}
 _MOST_SENDING_PER_BYTE = 1e-9
 
 
-def shrinkage(codec: str) -> float:
-    """How many bytes of float32 one encoded byte stands for."""
-    cell, sizes = _core.CELL_ELEMENTS, _core.CODECS[codec]
-    return 4 * cell / (sizes.element_bytes * cell + sizes.scale_bytes)
+def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
+    """What `size` bytes of gradients become on the wire."""
+    if compression is None:
+        return size
+    numbers = -(-size // NUMBER_BYTES[dtype])
+    codec, cells = _core.CODECS[compression], -(-numbers // _core.CELL_ELEMENTS)
+    return numbers * codec.element_bytes + cells * codec.scale_bytes
+
+
+def shrinkage(compression: str | None, dtype: str = "float32") -> float:
+    """How many bytes of gradients one encoded byte stands for."""
+    cell = _core.CELL_ELEMENTS * NUMBER_BYTES[dtype]
+    return cell / encoded_bytes(cell, dtype, compression)
 
 
 def with_encoding(sending: Curve, codec: str, ranks: Network, share: float = 1.0) -> Curve:
@@ -24,7 +38,9 @@ def with_encoding(sending: Curve, codec: str, ranks: Network, share: float = 1.0
     per_byte = rates.get(codec, max(rates.values())) * unit * shrinkage(codec) * share
 
     def cost(size: int, seconds: float) -> float:
+        # Where the cores set the pace, a codec only gives them more to do.
+        least = seconds if ranks.spare_core else sending(round(size * shrinkage(codec)))
         on_processor = min(seconds, sending.seconds[0] + size * _MOST_SENDING_PER_BYTE)
-        return max(seconds, on_processor + size * per_byte)
+        return max(least, on_processor + size * per_byte)
 
     return Curve(sending.sizes, tuple(map(cost, sending.sizes, sending.seconds)))

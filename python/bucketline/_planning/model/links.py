@@ -8,7 +8,7 @@ import numpy as np
 from bucketline import _core
 from bucketline._options import CODECS, FLAT_ALGORITHMS, HIERARCHICAL, check_at_least
 from bucketline._planning.model.encoding import shrinkage, with_encoding
-from bucketline._planning.model.network import Curve, Network
+from bucketline._planning.model.network import Curve, Network, longest
 
 # A factor of two apart, from 64 bytes to 64 GiB.
 _SIZES = (0, *(1 << power for power in range(6, 37)))
@@ -84,8 +84,7 @@ def link_network(
 
 def link_behind(network: Network) -> Link:
     """The link that explains the fastest of the measured curves, for small and for large sizes."""
-    furthest = max(curve.sizes[-1] for curve in network.curves.values())
-    per_byte = min(each.per_byte for each in network.curves.values() if each.sizes[-1] == furthest)
+    per_byte = min(curve.per_byte for curve in longest(network.curves.values()))
     ends = network.hosts if network.hosts and HIERARCHICAL in network.curves else network.ranks
     # No all-reduce makes a link carry less than this for each byte.
     least_sent = 2 * (ends - 1) / ends

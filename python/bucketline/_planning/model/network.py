@@ -6,7 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bucketline._options import ALGORITHMS, CODECS, check_at_least, check_choice, has_levels
+
+Floats = NDArray[np.float64]
 
 # Orders of magnitude, for a device on which no copy was timed.
 CPU_PASS_PER_BYTE = 1e-10
@@ -56,35 +61,33 @@ class Curve:
         overall = (self.seconds[-1] - self.seconds[0]) / (self.sizes[-1] - self.sizes[0])
         return slope if slope >= overall / 2 else overall
 
-    def with_dearer_bytes(self, factor: float) -> "Curve":
-        """The start-up stays as it is."""
-        if factor == 1:
-            return self
-        first = self.seconds[0]
-        return Curve(self.sizes, tuple(first + (each - first) * factor for each in self.seconds))
+    @property
+    def mean_per_byte(self) -> float:
+        return self.seconds[-1] / max(self.sizes[-1], 1)
 
-    def __call__(self, size: int) -> float:
-        sizes, seconds = self.sizes, self.seconds
-        above = bisect.bisect_left(sizes, size)
-        if above == 0:
-            return seconds[0]
-        if above == len(sizes):
-            return seconds[-1] + (size - sizes[-1]) * self.per_byte
-        share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
-        return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
+    def __call__(self, size: float) -> float:
+        return float(self.at(size))
+
+    def at(self, sizes: Floats | float) -> Floats:
+        beyond = np.maximum(sizes - self.sizes[-1], 0) * self.per_byte
+        seconds: Floats = np.interp(sizes, *self._points) + beyond
+        return seconds
+
+    @cached_property
+    def _points(self) -> Floats:
+        return np.array([self.sizes, self.seconds])
+
+    def continued_as(self, other: "Curve") -> "Curve":
+        """Beyond its own end, it rises as `other` does."""
+        further = tuple(size for size in other.sizes if size > self.sizes[-1])
+        offset = self.seconds[-1] - other(self.sizes[-1])
+        return Curve(self.sizes + further, (*self.seconds, *(other(n) + offset for n in further)))
 
 
-def sustained_per_byte(curves: Collection[Curve]) -> float:
-    """The least time for a byte of a long transfer, by the curves that were measured furthest."""
-    furthest = max((curve.sizes[-1] for curve in curves), default=0)
-    return min(
-        (
-            min(curve.per_byte, curve.seconds[-1] / max(furthest, 1))
-            for curve in curves
-            if curve.sizes[-1] == furthest
-        ),
-        default=0.0,
-    )
+def longest(curves: Collection[Curve]) -> list[Curve]:
+    """Those that were measured furthest."""
+    furthest = max(curve.sizes[-1] for curve in curves)
+    return [curve for curve in curves if curve.sizes[-1] == furthest]
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,11 @@ class Interference:
     def link_share(self) -> float:
         """How much of the link one transfer fills. Several at once may fill the rest."""
         return min(1.0, self.transfers / 2)
+
+    @property
+    def pace(self) -> float:
+        """How long a second's worth of sending takes on the clock of compute, beside it."""
+        return self.collectives / self.compute
 
     @property
     def stolen(self) -> float:

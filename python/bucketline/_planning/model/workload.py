@@ -1,10 +1,11 @@
 """What one rank computes in a training step. Times are in seconds throughout this package."""
 
-import dataclasses
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from bucketline._options import check_at_least
+from bucketline._options import check_choice
 
 # The bytes of one real number; a complex element holds two.
 NUMBER_BYTES = {
@@ -16,6 +17,7 @@ NUMBER_BYTES = {
     "complex64": 4,
     "complex128": 8,
 }
+_DDP_FIRST_CAP_MB, _DDP_CAP_MB = 1, 25
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,9 @@ class Parameter:
     # What the lossless codec makes of one rank's gradient, if that was measured.
     packed: int | None = field(default=None, compare=False)
 
-    def __post_init__(self) -> None:
-        check_at_least("bytes", self.bytes)
-        if self.packed is not None:
-            check_at_least("the packed bytes", self.packed)
-        if self.early is not None:
-            check_at_least("the time before its bucket", self.early)
+    @property
+    def packed_share(self) -> float:
+        return 1.0 if self.packed is None else min(1.0, self.packed / max(self.bytes, 1))
 
 
 @dataclass(frozen=True)
@@ -51,18 +50,14 @@ class Bucket:
     def __post_init__(self) -> None:
         if not self.parameters:
             raise ValueError("a bucket needs at least one parameter")
-        if self.dtype not in NUMBER_BYTES:
-            raise ValueError(f"dtype must be one of {', '.join(NUMBER_BYTES)}; got {self.dtype!r}")
-        check_at_least("the ready time", self.ready)
-        if self.needed is not None:
-            check_at_least("the time of first use", self.needed)
+        check_choice("dtype", self.dtype, tuple(NUMBER_BYTES))
 
     def slowed(self, factor: float) -> "Bucket":
-        needed = None if self.needed is None else self.needed * factor
         parameters = tuple(
-            dataclasses.replace(each, early=each.early * factor) if each.early else each
+            replace(each, early=each.early * factor) if each.early else each
             for each in self.parameters
         )
+        needed = None if self.needed is None else self.needed * factor
         return Bucket(parameters, self.dtype, self.ready * factor, needed)
 
     def is_split_by(self, cap_mb: float) -> bool:
@@ -101,13 +96,9 @@ class Workload:
     def __post_init__(self) -> None:
         if not self.buckets:
             raise ValueError("a workload needs at least one bucket")
-        check_at_least("the forward time", self.forward)
-        check_at_least("the rest of the step", self.rest)
-        check_at_least("the optimizer's step", self.update)
-        check_at_least("the time of accumulation", self.accumulation)
-        for index in range(1, len(self.buckets)):
-            if self.buckets[index].ready < self.buckets[index - 1].ready:
-                raise ValueError(f"bucket {index} is ready before bucket {index - 1}")
+        for index, (earlier, later) in enumerate(itertools.pairwise(self.buckets)):
+            if later.ready < earlier.ready:
+                raise ValueError(f"bucket {index + 1} is ready before bucket {index}")
 
     @property
     def backward(self) -> float:
@@ -131,23 +122,64 @@ class Workload:
         parameters = [each for bucket in self.buckets for each in bucket.parameters]
         if all(each.packed is None for each in parameters):
             return None
-        return sum(each.bytes if each.packed is None else each.packed for each in parameters)
+        return round(sum(each.bytes * each.packed_share for each in parameters))
 
     @property
     def knows_first_uses(self) -> bool:
         return any(bucket.needed is not None for bucket in self.buckets)
+
+    def by_dtype(self, indices: Iterable[int]) -> dict[str, list[int]]:
+        parts: dict[str, list[int]] = {}
+        for index in indices:
+            parts.setdefault(self.buckets[index].dtype, []).append(index)
+        return parts
+
+    def ddp_buckets(self, cap_mb: float | None = None) -> list[list[int]]:
+        """DDP's rule: each dtype fills a bucket of its own, which closes at the cap."""
+        closed = []
+        for indices in self.by_dtype(range(len(self.buckets))).values():
+            first = filled = 0
+            for stop, index in enumerate(indices, 1):
+                filled += self.buckets[index].bytes
+                limit = cap_mb or (_DDP_CAP_MB if first else _DDP_FIRST_CAP_MB)
+                if filled >= limit * 2**20 or stop == len(indices):
+                    closed.append(indices[first:stop])
+                    first, filled = stop, 0
+        return sorted(closed, key=max)
+
+    def rebucketed(self, cap_mb: float | None) -> "Workload":
+        """The same step in the buckets that DDP makes with this `bucket_cap_mb`."""
+        apart = sorted(self._by_parameter(), key=lambda bucket: bucket.ready)
+        fine, buckets = replace(self, buckets=tuple(apart), forward_by_bucket=()), []
+        for indices in fine.ddp_buckets(cap_mb):
+            members = [apart[index] for index in indices]
+            needs = [each.needed for each in members if each.needed is not None]
+            needed = min(needs) if len(needs) == len(members) else None
+            parameters = tuple(each.parameters[0] for each in members)
+            buckets.append(replace(members[-1], parameters=parameters, needed=needed))
+        return replace(fine, buckets=tuple(buckets))
+
+    def _by_parameter(self) -> Iterator[Bucket]:
+        """A parameter that was not timed takes a part of its bucket's time, by its bytes."""
+        starts: dict[str, float] = {}
+        for bucket in self.buckets:
+            per_byte = (bucket.ready - starts.get(bucket.dtype, 0.0)) / max(bucket.bytes, 1)
+            starts[bucket.dtype], to_come = bucket.ready, bucket.bytes
+            for parameter in bucket.parameters:
+                to_come -= parameter.bytes
+                early = to_come * per_byte if parameter.early is None else parameter.early
+                # The pass must stay as long as it was.
+                moment = max(0.0, bucket.ready - early) if to_come else bucket.ready
+                yield Bucket((parameter,), bucket.dtype, moment, bucket.needed)
 
     def with_first_uses(self) -> "Workload":
         """Where none were measured, forward is estimated as the mirror image of backward."""
         if self.knows_first_uses:
             return self
         scale = self.forward / self.backward if self.backward else 0.0
-        buckets = tuple(
-            dataclasses.replace(each, needed=(self.backward - each.ready) * scale)
-            for each in self.buckets
-        )
+        buckets = (replace(b, needed=(self.backward - b.ready) * scale) for b in self.buckets)
         # The optimizer's step may not hide an all-gather, so the safe guess is all of the rest.
-        return dataclasses.replace(self, buckets=buckets, update=self.update or self.rest)
+        return replace(self, buckets=tuple(buckets), update=self.update or self.rest)
 
     def slowed(self, factor: float) -> "Workload":
         """The same step on a rank that takes `factor` times as long."""

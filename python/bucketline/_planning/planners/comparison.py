@@ -1,87 +1,116 @@
 """Every plan, other options and stock DDP, simulated for one workload on one network."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from bucketline._planning.model.hosts import Hosts
+from bucketline._options import HIERARCHICAL
+from bucketline._planning.model.hosts import EQUAL_HOSTS, Hosts
 from bucketline._planning.model.network import Network
-from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.timeline import Event
-from bucketline._planning.model.workload import Workload
-from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan, stock_network
-from bucketline._planning.planners.advice import DEFAULTS, Advisor, Options, Removal
-from bucketline._planning.planners.rivals import Rivals, rivals
-from bucketline._planning.simulator.prediction import Prediction, predict
+from bucketline._planning.model.workload import NUMBER_BYTES, Bucket, Parameter, Workload
+from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
+from bucketline._planning.planners.advice import WORTH_IT, Advisor, Options
+from bucketline._planning.simulator.prediction import predict
 from bucketline._planning.simulator.simulation import Simulation
 
+DEFAULTS = Options()
+_BUCKET_CAPS_MB = (None, 400, 200, 100, 50, 25, 16, 8, 4, 2, 1, 0.5, 0.25)
 
-@dataclass(frozen=True)
+
+class Row(NamedTuple):
+    """Of the table of what-ifs."""
+
+    way: str
+    step: float
+    gradients: str
+
+
 class Comparison:
-    workload: Workload
-    network: Network
-    hosts: Hosts
-    plans: dict[str, Plan]
-    predictions: dict[str, Prediction]
+    """Stock DDP stays exact and synchronous, whatever `options` the other plans are given."""
 
-    @property
-    def auto(self) -> Prediction:
-        return self.predictions["auto"]
-
-    @property
-    def options(self) -> Options:
-        """Those that `auto` uses."""
-        return Options.of(self.plans["auto"])
+    def __init__(
+        self,
+        workload: Workload,
+        network: Network,
+        hosts: Hosts = EQUAL_HOSTS,
+        lanes: int = 2,
+        options: Options = DEFAULTS,
+    ) -> None:
+        self.workload, self.network, self.hosts, self._lanes = workload, network, hosts, lanes
+        # Stock DDP sends every byte. The flat algorithms stand for those of its backend.
+        flat = {name: curve for name, curve in network.curves.items() if name != HIERARCHICAL}
+        self._stock_network = replace(network, curves=flat or network.curves, packs=False)
+        advisor = Advisor(workload, network, options, hosts, lanes)
+        self.plans = {name: advisor.plan(options._replace(plan=name)) for name in PLAN_NAMES}
+        self.plans[STOCK_DDP] = make_plan(workload, self._stock_network, STOCK_DDP)
+        self.predictions = {
+            name: predict(workload, self._network_of(name), plan, hosts)
+            for name, plan in self.plans.items()
+        }
+        self.auto, self.stock = self.predictions["auto"], self.predictions[STOCK_DDP].step
+        self.options = Options.of(self.plans["auto"])  # without an overlap that gains nothing
 
     @cached_property
-    def rivals(self) -> Rivals:
-        return rivals(self.workload, self.network, self.hosts)
+    def what_ifs(self) -> dict[Options, float]:
+        advisor = Advisor(self.workload, self.network, self.options, self.hosts, self._lanes)
+        return advisor.what_ifs(kept=("bucket_cap_mb",))
 
     @cached_property
-    def additions(self) -> dict[Options, float]:
-        return self._advisor.additions()
+    def best_bucket_size(self) -> tuple[float | None, float]:
+        """Stock DDP's best `bucket_cap_mb`, or None for its default, and the step with it."""
+        steps = {cap: self._stock_step(self.workload.rebucketed(cap)) for cap in _BUCKET_CAPS_MB}
+        return min(steps.items(), key=lambda each: round(each[1], 9))
 
     @cached_property
-    def removal(self) -> Removal | None:
-        return self._advisor.removal()
+    def fp16_hook(self) -> float:
+        """Its casts are free here, which flatters it."""
+        workload = self.workload.rebucketed(None)
+        return self._stock_step(replace(workload, buckets=tuple(map(_halved, workload.buckets))))
 
-    @property
-    def alternatives(self) -> dict[Options, float]:
-        """The step of `auto` with fewer options, and with more."""
-        return dict([self.removal] if self.removal else []) | self.additions
+    def rows(self) -> list[Row]:
+        cap, step = self.best_bucket_size
+        tuned = [Row(f"stock DDP, bucket_cap_mb={cap:g}", step, "exact")] if cap else []
+        ours = {self.options: self.auto.step, **self.what_ifs}
+        return [
+            Row("stock DDP", self.stock, "exact"),
+            *tuned,
+            Row("stock DDP, fp16 hook", self.fp16_hook, "rounded"),
+            *(Row(wrap_call(each), step, each.gradients) for each, step in ours.items()),
+        ]
 
-    @property
-    def what_ifs(self) -> dict[str, float]:
-        """The same, by the arguments to change."""
-        steps = self.alternatives
-        return {options.written_after(self.options): step for options, step in steps.items()}
+    def verdict(self) -> tuple[str, Options, float]:
+        """The answer, with the options to pass and their step. It never adds staleness."""
+        given = self.options
+        is_needless = any(each.is_more_exact_than(given) for each in self.what_ifs)
+        steps = ({} if is_needless else {given: self.auto.step}) | self.what_ifs
+        allowed = [each for each in steps if each.staleness <= given.staleness]
+        as_given = [each for each in allowed if each.compression in (None, given.compression)]
+        choices = [min(each, key=steps.__getitem__) for each in (as_given, allowed)]
+        for options in choices:
+            if (step := steps[options]) * WORTH_IT < self.stock:
+                if options.gradients != "exact":
+                    return "with-changed-gradients", options, step
+                beats_tuned = step * WORTH_IT <= self.best_bucket_size[1]
+                return "yes" if beats_tuned else "as-tuned-ddp", options, step
+        return "no", choices[0], steps[choices[0]]
 
-    def events(self, plan_name: str) -> list[Event]:
-        plan = self.plans[plan_name]
-        network = stock_network(self.network) if plan_name == STOCK_DDP else self.network
+    def events(self, name: str) -> list[Event]:
+        network, plan = self._network_of(name), self.plans[name]
         return list(Simulation(self.workload, network, plan, self.hosts, by_layer=True).events())
 
-    @property
-    def _advisor(self) -> Advisor:
-        return Advisor(self.workload, self.network, self.plans["auto"], self.hosts)
+    def _network_of(self, name: str) -> Network:
+        return self._stock_network if name == STOCK_DDP else self.network
+
+    def _stock_step(self, workload: Workload) -> float:
+        plan = make_plan(workload, self._stock_network, "wfbp")
+        return Simulation(workload, self._stock_network, plan, self.hosts).step
 
 
-def compare(
-    workload: Workload,
-    network: Network,
-    hosts: Hosts,
-    *,
-    lanes: int,
-    options: Options = DEFAULTS,
-) -> Comparison:
-    """Stock DDP stays exact and synchronous, whatever the other plans are given."""
-    # A group leaves when the slowest rank has it, so that is the rank to plan for.
-    slowest = workload.slowed(hosts.slowest(network.ranks))
-    plans = {
-        name: make_plan(slowest, network, name, lanes=lanes, **options._asdict())
-        for name in PLAN_NAMES
-    }
-    predictions = {name: predict(workload, network, plan, hosts) for name, plan in plans.items()}
-    stock = stock_network(network)
-    plans[STOCK_DDP] = make_plan(slowest, stock, STOCK_DDP)
-    predictions[STOCK_DDP] = predict(workload, stock, plans[STOCK_DDP], hosts)
-    return Comparison(workload, network, hosts, plans, predictions)
+def wrap_call(options: Options) -> str:
+    return f"wrap({', '.join(filter(None, ['model', options.written_after(DEFAULTS)]))})"
+
+
+def _halved(bucket: Bucket) -> Bucket:
+    size = bucket.bytes * 2 // NUMBER_BYTES[bucket.dtype]
+    return replace(bucket, parameters=(Parameter(bucket.name, size),))

@@ -1,18 +1,20 @@
 """What a plan will do: its step time, and what holds it back."""
 
-import dataclasses
+import itertools
 from dataclasses import dataclass
 
 from bucketline._planning.model.hosts import EQUAL_HOSTS, Hosts
 from bucketline._planning.model.network import Network
-from bucketline._planning.model.plan import Group, Plan
+from bucketline._planning.model.plan import Plan
 from bucketline._planning.model.workload import Workload
 from bucketline._planning.simulator.bounds import bounds
-from bucketline._planning.simulator.simulation import Simulation, Stretch
-from bucketline._planning.simulator.tasks import COMPUTE, STARTUP, TRANSFER
+from bucketline._planning.simulator.simulation import NEGLIGIBLE, Simulation
+from bucketline._planning.simulator.tasks import COMPUTE, STARTUP, TRANSFER, Task
 
 # A loss below this share of the step is not worth the name of bottleneck.
 _NOTABLE = 0.05
+
+_Path = list[tuple[Task, float]]
 
 
 @dataclass(frozen=True)
@@ -29,31 +31,29 @@ class Prediction:
     collectives: int
     bottleneck: str
     cause: str  # in a word: compute, straggler, data, processor, start-up or transfer
-    critical_path: tuple[Stretch, ...]
+    critical_path: tuple[tuple[str, float], ...]  # the kinds of event, with their seconds
 
 
 def predict(
     workload: Workload, network: Network, plan: Plan, hosts: Hosts = EQUAL_HOSTS
 ) -> Prediction:
     simulation = Simulation(workload, network, plan, hosts)
-    step = simulation.step
-    compute = _step_without_sending(workload, network.ranks, hosts)
-    alone = _step_without_sending(workload, 1, dataclasses.replace(hosts, stragglers=()))
+    step, path = simulation.step, _critical_path(simulation)
     slowdown = hosts.slowest(network.ranks)
     slowest = workload.slowed(slowdown)
+    compute = max(slowest.compute, hosts.reading(network.ranks) + hosts.copy)
+    exposed = max(0.0, step - compute)
     least = bounds(slowest, network, plan.compression)
 
     losses = {
         "straggler": slowest.compute - workload.compute,
         "data": compute - slowest.compute,
-        **_causes_of_exposure(simulation, step - compute, network.submit),
+        _cause_of_exposure(path, network): exposed,
     }
     cause = max(losses, key=losses.__getitem__)
-    if step - workload.compute <= _NOTABLE * step or not losses[cause]:
+    if step - workload.compute <= _NOTABLE * step:
         cause = "compute"
-    elif cause == "transfer" and not network.spare_core:
-        cause = "processor"
-    share = f"{(step - compute) / step if step > compute else 0:.1%}"
+    share = f"{exposed / step if step else 0:.1%}"
     crosses_steps = plan.staleness or plan.defers
     hidden_by = ("compute", slowest.compute) if crosses_steps else ("backward", slowest.backward)
     sentences = {
@@ -69,44 +69,55 @@ def predict(
             else f"late gradients: what leaves near the end of backward costs {share} of the step"
         ),
     }
+    computing = [task for task in simulation.tasks if task.load == COMPUTE]
+    stretches = itertools.groupby(path, key=lambda each: each[0].kind)
     return Prediction(
         step=step,
         compute=compute,
-        exposed=max(0.0, step - compute),
-        busy=simulation.busy(),
-        hidden=simulation.hidden(),
-        efficiency=min(1.0, alone / step) if step else 1.0,
+        exposed=exposed,
+        busy=sum(task.end - task.start for task in computing if task.step == simulation.last.step),
+        hidden=_hidden(simulation, computing) if plan.defers else 0.0,
+        efficiency=min(1.0, max(workload.compute, hosts.read + hosts.copy) / step) if step else 1.0,
         hook_bound=max(least.hook, compute),
         forward_bound=max(least.forward, compute),
         limit=max(least.limit, compute),
         collectives=len(plan.groups),
         bottleneck=sentences[cause],
         cause=cause,
-        critical_path=simulation.critical_path(),
+        critical_path=tuple((kind, sum(part for _, part in parts)) for kind, parts in stretches),
     )
 
 
-def _step_without_sending(workload: Workload, ranks: int, hosts: Hosts) -> float:
-    if not (hosts.read or hosts.copy):
-        return workload.compute * hosts.slowest(ranks)
-    one_bucket = dataclasses.replace(workload, buckets=workload.buckets[-1:])
-    return Simulation(one_bucket, Network(ranks), Plan("single", (Group((0,)),)), hosts).step
+def _critical_path(simulation: Simulation) -> _Path:
+    """The chain of tasks that sets the length of one step, each with its part of the step."""
+    path, task = [], simulation.last
+    begin = task.end - simulation.step
+    while task.cause is not None and task.end > begin + NEGLIGIBLE:
+        path.append((task, task.end - max(task.start, begin)))
+        task = task.cause
+    return [each for each in reversed(path) if each[1] > NEGLIGIBLE]
 
 
-def _causes_of_exposure(simulation: Simulation, exposed: float, submit: float) -> dict[str, float]:
-    """Divides the exposed time among its causes, as they share the critical path."""
+def _cause_of_exposure(path: _Path, network: Network) -> str:
+    """The largest part of what sending adds to the critical path."""
     seconds = dict.fromkeys(("transfer", "start-up", "processor"), 0.0)
-    for task, part in simulation.critical_tasks():
-        if task.load in (STARTUP, TRANSFER):
-            seconds[task.kind] += part
-        elif task.load == COMPUTE:
-            seconds["processor"] += max(0.0, part - task.work) + submit * (task.kind == "backward")
-    total = sum(seconds.values())
-    if not total:
-        return seconds
-    # The cause with the largest part answers for all, or three small causes would hide a large sum.
-    main = max(seconds, key=seconds.__getitem__)
-    return {cause: exposed * (cause == main) for cause in seconds}
+    for task, part in path:
+        if task.load == COMPUTE:
+            submitting = network.submit if task.kind == "backward" else 0.0
+            seconds["processor"] += max(0.0, part - task.work) + submitting
+        elif task.load == STARTUP:
+            seconds["start-up"] += part
+        elif task.load == TRANSFER:
+            seconds["transfer" if network.spare_core else "processor"] += part
+    return max(seconds, key=seconds.__getitem__)
+
+
+def _hidden(simulation: Simulation, computing: list[Task]) -> float:
+    """How long one step's late all-gathers run beside compute."""
+    first, *_ = gathers = list(simulation.late_gathers[-2].values())
+    assert first.cause is not None  # its start-up
+    start, end = first.cause.start, gathers[-1].end
+    return sum(max(0.0, min(task.end, end) - max(task.start, start)) for task in computing)
 
 
 def _ms(seconds: float) -> str:

@@ -1,14 +1,7 @@
-"""Runs a graph of tasks that wait for each other and slow each other down.
+"""Runs a graph of tasks that wait for each other and slow each other down."""
 
-The planners' search spends most of its time here.
-"""
-
-import functools
-import math
-from collections.abc import Callable
-from heapq import heappop, heappush
-
-import msgspec
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from bucketline._planning.model.network import Interference
 
@@ -16,91 +9,47 @@ from bucketline._planning.model.network import Interference
 COMPUTE, STARTUP, TRANSFER, LOADING = range(4)
 
 
-class Task(msgspec.Struct, eq=False):
-    """`work` seconds of a `load`. It is a Struct because the search makes very many."""
+@dataclass(eq=False, slots=True)
+class Task:
+    """`work` seconds of a `load`. The first five fields are those of its event in a timeline."""
 
     kind: str
-    load: int
-    work: float
-    where: tuple[int, int]  # the rank and the step
-    blockers: int = 0
-    successors: "list[Task]" = msgspec.field(default_factory=list)
+    track: str
+    step: int
     name: str = ""
-    resource: "Resource | None" = None
+    details: Mapping[str, str | int] | None = None
+    load: int = COMPUTE
+    work: float = 0.0
+    blockers: int = 0
+    successors: list["Task"] = field(default_factory=list)
     # Running fills in these. The end of `cause` let this task start.
     start: float = 0.0
-    end: float = math.inf
+    end: float = 0.0
     cause: "Task | None" = None
 
-    def then(self, kind: str, load: int, work: float) -> "Task":
-        """A new task of the same rank and step, which waits for this one."""
-        task = Task(kind, load, work, self.where, 1)
-        self.successors.append(task)
-        return task
-
-    def wait_for(self, earlier: "Task") -> None:
-        earlier.successors.append(self)
-        self.blockers += 1
-
-
-class Resource:
-    """Serves one task at a time, in the order they are ready."""
-
-    def __init__(self) -> None:
-        self._last: Task | None = None
-
-    def admits(self, task: Task) -> bool:
-        """If not, the task now waits for the one ahead of it, and need not ask again."""
-        ahead, self._last, task.resource = self._last, task, None
-        if ahead is None or ahead.end < math.inf:
-            return True
-        task.wait_for(ahead)
-        return False
+    def after(self, earlier: Iterable["Task"]) -> "Task":
+        for each in earlier:
+            each.successors.append(self)
+            self.blockers += 1
+        return self
 
 
 def run(origin: Task, interference: Interference) -> list[Task]:
     """Runs all that follows from `origin`, and returns the tasks in the order they ended."""
-    busy_loads = _busy_loads(interference)
-    # Each load has a clock of work done, so a change of speed touches no task.
-    clocks, counts = [0.0] * 4, [0] * 4
-    running: list[list[tuple[float, int, Task]]] = [[], [], [], []]
-    ended: list[Task] = []
-    now = origin.end = 0.0
-    task, arrivals = origin, 0
-    while True:
-        for waiting in task.successors:
-            waiting.blockers -= 1
-            if not waiting.blockers and (not waiting.resource or waiting.resource.admits(waiting)):
-                waiting.start, waiting.cause, load = now, task, waiting.load
-                arrivals += 1
-                counts[load] += 1
-                heappush(running[load], (clocks[load] + waiting.work, arrivals, waiting))
-        task.successors.clear()  # with `cause` they would form cycles
-        busy = busy_loads(*counts)
-        if not busy:
-            return ended
-        elapsed = math.inf
-        for load, slowdown in busy:
-            needed = (running[load][0][0] - clocks[load]) * slowdown
-            if needed < elapsed:
-                elapsed, first = needed, load
-        if elapsed > 0.0:
-            now += elapsed
-            for load, slowdown in busy:
-                clocks[load] += elapsed / slowdown
-        task = heappop(running[first])[2]
-        counts[first] -= 1
-        task.end = now
-        ended.append(task)
-
-
-@functools.lru_cache(maxsize=1)
-def _busy_loads(interference: Interference) -> Callable[..., list[tuple[int, float]]]:
-    """Maps the number of running tasks of each load to the loads that have any, with slowdowns."""
-
-    @functools.cache
-    def busy(*counts: int) -> list[tuple[int, float]]:
-        slowdowns = interference.slowdowns(counts[COMPUTE] > 0, counts[STARTUP], counts[TRANSFER])
-        return [(load, each) for load, each in enumerate((*slowdowns, 1.0)) if counts[load]]
-
-    return busy
+    work_left, ended, now = {origin: 0.0}, [], 0.0
+    while work_left:
+        loads = [task.load for task in work_left]
+        running = COMPUTE in loads, loads.count(STARTUP), loads.count(TRANSFER)
+        slowdowns = (*interference.slowdowns(*running), 1.0)
+        first = min(work_left, key=lambda task: work_left[task] * slowdowns[task.load])
+        elapsed = max(0.0, work_left.pop(first)) * slowdowns[first.load]
+        for task in work_left:
+            work_left[task] -= elapsed / slowdowns[task.load]
+        now = first.end = now + elapsed
+        ended.append(first)
+        for task in first.successors:
+            task.blockers -= 1
+            if not task.blockers:
+                task.start, task.cause, work_left[task] = now, first, task.work
+        first.successors.clear()  # with `cause` they would form cycles
+    return ended
