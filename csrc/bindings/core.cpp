@@ -66,6 +66,7 @@ void bind_work(py::module_& module) {
            "A torch future of the list of output tensors, which completes by itself.");
   module.def("times_of", &Work::times);
   module.def("source_of", &Work::source);
+  module.def("is_on_gpu", &Work::is_on_gpu);
   module.def("is_transfer", &Work::is_transfer);
   module.def("watch", &Work::watch);
 

@@ -23,11 +23,11 @@ const char* route_name(std::optional<cuda::SlotKind> slots) {
   return slots == cuda::SlotKind::kDevice ? "device slots" : "host slots";
 }
 
-py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> hosts, int lanes,
-                      double timeout, int device, const std::string& transport,
-                      bool tries_device_slots, const std::string& nccl_path, std::string nccl_host,
-                      bool orders_launches, cuda::Exchange exchange, Listener listener,
-                      cuda::Communicator::Warn warn) {
+py::capsule open_path(const std::pair<py::capsule, py::capsule>& host, int rank,
+                      std::vector<int> hosts, int lanes, double timeout, int device,
+                      const std::string& transport, bool over_tcp, bool tries_device_slots,
+                      const std::string& nccl_path, std::string nccl_host, bool orders_launches,
+                      cuda::Exchange exchange, Listener listener, cuda::Communicator::Warn warn) {
   using enum cuda::TransportChoice;
   const Topology topology{rank, std::move(hosts)};
   const std::map<std::string, cuda::TransportChoice> choices = {
@@ -40,7 +40,8 @@ py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> 
       .transport = choices.at(transport),
       .first_slots = tries_device_slots ? cuda::SlotKind::kDevice : cuda::SlotKind::kHost,
       .nccl_host = std::move(nccl_host),
-      .orders_launches = orders_launches};
+      .orders_launches = orders_launches,
+      .over_tcp = over_tcp};
   cuda::nccl::Api api{};
   try {
     api = cuda::nccl::load(nccl_path);
@@ -51,8 +52,9 @@ py::capsule open_path(const py::capsule& supervisor, int rank, std::vector<int> 
   const auto report = [tell = std::move(listener)](const cuda::Router::Report& news) {
     tell(route_name(news.slots), news.nccl_serves, news.setbacks);
   };
-  Path* path = new cuda::Communicator(settings, api, *supervisor.get_pointer<Supervisor>(),
-                                      std::move(exchange), report, std::move(warn));
+  Path* path = new cuda::Communicator(settings, api, *host.first.get_pointer<Supervisor>(),
+                                      *host.second.get_pointer<Proxy>(), std::move(exchange),
+                                      report, std::move(warn));
   return {path, "bucketline.Path", [](void* owned) { delete static_cast<Path*>(owned); }};
 }
 
@@ -83,9 +85,9 @@ PYBIND11_MODULE(_cuda, module) {
   module.attr("CUDA_VERSION") = cuda_version(CUDART_VERSION);
   module.def("driver_version", driver_version);
   module.def("nccl_version", nccl_version);
-  module.def("open_path", open_path, py::kw_only(), py::arg("supervisor"), py::arg("rank"),
+  module.def("open_path", open_path, py::kw_only(), py::arg("host"), py::arg("rank"),
              py::arg("hosts"), py::arg("lanes"), py::arg("timeout"), py::arg("device"),
-             py::arg("transport"), py::arg("tries_device_slots"), py::arg("nccl_path"),
-             py::arg("nccl_host"), py::arg("orders_launches"), py::arg("exchange"),
-             py::arg("listener"), py::arg("warn"));
+             py::arg("transport"), py::arg("over_tcp"), py::arg("tries_device_slots"),
+             py::arg("nccl_path"), py::arg("nccl_host"), py::arg("orders_launches"),
+             py::arg("exchange"), py::arg("listener"), py::arg("warn"));
 }

@@ -1,6 +1,8 @@
 #include "bindings/dispatcher.h"
 
+#include <chrono>
 #include <exception>
+#include <thread>
 #include <tuple>
 
 #include "bindings/scopes.h"
@@ -25,22 +27,7 @@ void write_views(const TensorOperation& operation) {
   if (const std::shared_ptr<LazyViews> views = operation.views) views->write_back();
 }
 
-void refuse_what_gpus_lack(const Call& call) {
-  const Request& request = call.request;
-  if (is_personalized(request.collective) || is_transfer(request.collective)) {
-    refuse_on_gpu(text(name(request.collective)));
-  }
-  if (is_bitwise(request.op)) refuse_on_gpu(text("op '", name(request.op), "'"));
-  if (reduces(request.collective) && call.dtype == DType::kBool) refuse_on_gpu("reducing bools");
-}
-
 }  // namespace
-
-void refuse_on_gpu(const std::string& feature) {
-  throw ValueError(text(feature,
-                        " is not supported for CUDA tensors; use CPU tensors, or "
-                        "torch.distributed with NCCL"));
-}
 
 Dispatcher::Dispatcher(const Endpoint& endpoint, const Roster& roster, Processors processors,
                        Timeouts timeouts, const py::function& during_set_up)
@@ -68,7 +55,8 @@ void Dispatcher::refuse_forked_use() const {
 void Dispatcher::use_gpu(int device) {
   if (gpu_ == nullptr) {
     const py::capsule supervisor(static_cast<Supervisor*>(host_.get()), "bucketline.Supervisor");
-    const py::capsule path = open_gpu_(device, supervisor);
+    const py::capsule proxy(static_cast<Proxy*>(host_.get()), "bucketline.Proxy");
+    const py::capsule path = open_gpu_(device, py::make_tuple(supervisor, proxy));
     const py::module_ nvtx = py::module_::import("torch.cuda.nvtx");
     // Another thread may have got there meanwhile.
     if (gpu_ == nullptr) {
@@ -105,7 +93,6 @@ std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensor
   std::shared_ptr<LazyViews> views;
   const int device = read_tensors(held, host_->topology().rank, on_stack.call, views);
   read_tag_and_sizes(options, on_stack.call);
-  if (device != kHostDevice) refuse_what_gpus_lack(on_stack.call);
   if (device == kHostDevice && !is_async) {
     {
       const WithoutGil unlocked;
@@ -132,7 +119,7 @@ std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensor
   // On a GPU, only the stream waits, and the views are then written in its order.
   if (!is_async || (views && device != kHostDevice)) wait(*operation);
   if (!is_async) return nullptr;
-  if (device == kHostDevice) operation->output = held[0];
+  operation->output = held[0];
   return operation;
 }
 
@@ -152,9 +139,25 @@ void Dispatcher::submit(const std::shared_ptr<TensorOperation>& operation) {
   nvtx_.attr("range_pop")();
 }
 
+// As on the host, the call goes on after a timeout.
+void Dispatcher::await_on_gpu(const TensorOperation& operation, double seconds) {
+  const double deadline = now() + seconds;
+  for (double checked_at = now(); !gpu_->is_completed(operation);) {
+    if (now() > deadline) {
+      const Failure delay = host_->explain_device_delay(seconds, operation);
+      if (!gpu_->is_completed(operation)) throw Error(delay);
+    } else if (now() > checked_at + kCheckInterval) {
+      check_();
+      checked_at = now();
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
 void Dispatcher::wait(TensorOperation& operation, std::optional<double> timeout) {
   if (operation.device != kHostDevice) {
     const bool is_own_stream = on_gpu([&](StreamHandle stream) {
+      if (timeout) await_on_gpu(operation, *timeout);
       gpu_->wait(operation, stream, check_);
       return stream == operation.stream;
     });
@@ -233,6 +236,7 @@ void Dispatcher::withdraw(const Failure& failure) {
   if (is_forked_copy()) return;
   try {
     for (const auto& operation : in_flight_.newest_collectives()) wait(*operation);
+    await_gpu();
   } catch (const Error&) {
     return;  // nothing is pending after a failure
   }

@@ -20,9 +20,6 @@ inline std::string range_name(Collective collective) {
   return std::string("bucketline::").append(name(collective));
 }
 
-// Throws a ValueError that says what to do instead.
-[[noreturn]] void refuse_on_gpu(const std::string& feature);
-
 // Hands each call to the path of its tensors' device. The GIL guards it.
 class Dispatcher {
  public:
@@ -33,7 +30,7 @@ class Dispatcher {
   ~Dispatcher();
 
   Communicator& host() { return *host_; }
-  // `open_gpu(device, supervisor)` makes the GPU's path, at the first call on a CUDA tensor.
+  // `open_gpu(device, host)` makes the GPU's path, at the first call on a CUDA tensor.
   void serve_gpus(pybind11::function open_gpu) { open_gpu_ = std::move(open_gpu); }
 
   Request read_request(const Options& options) const {
@@ -42,8 +39,9 @@ class Dispatcher {
   // Returns the operation if `async_op` is set, and otherwise waits for it.
   std::shared_ptr<TensorOperation> start(Request request, const Tensors& tensors,
                                          const Options& options);
-  // Only the host's operations can be given a `timeout`, or be watched.
+  // On a GPU only the current stream waits, unless there is a `timeout`.
   void wait(TensorOperation& operation, std::optional<double> timeout = {});
+  // Only the host's operations can be watched.
   bool watch(const TensorOperation& operation, uint64_t ticket);
   bool is_completed(const TensorOperation& operation);
   // See schedule/halves.h.
@@ -73,6 +71,7 @@ class Dispatcher {
   template <typename Action>
   auto on_gpu(Action action);
   void submit(const std::shared_ptr<TensorOperation>& operation);
+  void await_on_gpu(const TensorOperation& operation, double seconds);
   void check_while_waiting();
 
   uint32_t generation_ = fork_generation();

@@ -60,7 +60,7 @@ void InFlight::release_oldest(std::deque<std::shared_ptr<TensorOperation>>& queu
   try {
     if (operation->state == Operation::State::kDone) operation->views->write_back();
   } catch (pybind11::error_already_set& error) {
-    error.discard_as_unraisable("writing to a negated or conjugated view");
+    error.discard_as_unraisable("copying a call's results to its tensors");
   }
   const std::shared_ptr<LazyViews> views = std::move(operation->views);
 }

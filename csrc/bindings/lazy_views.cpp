@@ -1,5 +1,7 @@
 #include "bindings/lazy_views.h"
 
+#include <optional>
+
 #include "bindings/scopes.h"
 
 namespace py = pybind11;
@@ -31,6 +33,19 @@ py::handle LazyViews::resolve(py::handle view, bool is_written) {
   return copy.ptr();
 }
 
+py::handle LazyViews::move_to_host(py::handle tensor, bool is_written) {
+  const py::object alias = tensor.attr("data");
+  const py::object copy = alias.attr("new_empty")(alias.attr("shape"), py::arg("device") = "cpu");
+  copies_.append(copy);
+  if (is_written) {
+    written_.emplace_back(alias, copy);
+    stream_ = py::module_::import("bucketline._streams").attr("current")(alias.attr("device"));
+  } else {
+    copy.attr("copy_")(alias);
+  }
+  return copy.ptr();
+}
+
 void LazyViews::write_back() {
   std::unique_lock lock(writing_, std::defer_lock);
   {
@@ -38,6 +53,11 @@ void LazyViews::write_back() {
     lock.lock();
   }
   const Entered for_inference_tensors(py::module_::import("torch").attr("inference_mode")());
+  // Any thread may get here. The copy must follow the receiver's earlier work, and blocks until
+  // done.
+  std::optional<Entered> on_its_stream;
+  if (stream_)
+    on_its_stream.emplace(py::module_::import("bucketline._streams").attr("using")(stream_));
   for (const auto& [view, copy] : std::exchange(written_, {})) view.attr("copy_")(copy);
 }
 

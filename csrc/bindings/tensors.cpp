@@ -103,6 +103,12 @@ DLTensor describe(py::handle tensor) {
   return described;
 }
 
+Span span_of(const DLTensor& tensor, DType dtype) {
+  const auto dimensions = static_cast<size_t>(tensor.ndim);
+  return Span::strided(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, size_of(dtype),
+                       {tensor.shape, dimensions}, {tensor.strides, dimensions});
+}
+
 bool overlaps_itself(const Span& span) {
   SpanList alone;
   alone.append(span);
@@ -117,7 +123,8 @@ bool writes_output(const Request& request, int rank) {
 
 class Reader {
  public:
-  explicit Reader(std::shared_ptr<LazyViews>& views) : views_(views) {}
+  Reader(std::shared_ptr<LazyViews>& views, bool is_transfer)
+      : views_(views), is_transfer_(is_transfer) {}
 
   void read(py::handle tensors, SpanList& spans, bool is_written) {
     if (!PyList_Check(tensors.ptr()) && !PyTuple_Check(tensors.ptr())) {
@@ -128,7 +135,7 @@ class Reader {
   }
 
   DType dtype() const { return dtype_; }
-  int device() const { return device_; }
+  int device() const { return is_transfer_ ? kHostDevice : device_; }
 
  private:
   void read_one(py::handle given, SpanList& spans, bool is_written) {
@@ -151,21 +158,22 @@ class Reader {
       throw ValueError(text("the tensors of one call must share a device; got ",
                             show(first_, "device"), " and ", show(tensor, "device")));
     }
-    const auto dimensions = static_cast<size_t>(described.ndim);
-    Span span = Span::strided(static_cast<std::byte*>(described.data) + described.byte_offset,
-                              size_of(dtype_), {described.shape, dimensions},
-                              {described.strides, dimensions});
+    Span span = span_of(described, dtype_);
     if (described.data == nullptr && span.bytes != 0) refuse_kind(tensor);
+    const bool moves_to_host = is_transfer_ && !on_host;
     // A copy would hide an overlap, which the call must refuse.
-    if (span.bytes != 0 && is_lazy_view(tensor, is_complex(dtype_)) &&
+    if (span.bytes != 0 && (moves_to_host || is_lazy_view(tensor, is_complex(dtype_))) &&
         !(is_written && overlaps_itself(span))) {
       if (!views_) views_ = std::make_shared<LazyViews>();
-      return read_one(views_->resolve(tensor, is_written), spans, is_written);
+      const py::handle copy = moves_to_host ? views_->move_to_host(tensor, is_written)
+                                            : views_->resolve(tensor, is_written);
+      span = span_of(describe(copy), dtype_);
     }
     spans.append(std::move(span));
   }
 
   std::shared_ptr<LazyViews>& views_;
+  bool is_transfer_;
   py::handle first_;
   DType dtype_ = DType::kFloat32;
   int device_ = kHostDevice;
@@ -191,8 +199,8 @@ int read_tensors(const HeldTensors& tensors, int rank, Call& call,
                  std::shared_ptr<LazyViews>& views) {
   if (call.request.collective == Collective::kBarrier) return kHostDevice;
   const auto& [output, shards, residual] = tensors;
-  Reader reader(views);
   const Collective collective = call.request.collective;
+  Reader reader(views, is_transfer(collective));
   // Only the root has a use for the whole of a gather or a scatter.
   const bool is_root = call.request.root == rank;
   if (collective != Collective::kGather || is_root) {

@@ -30,7 +30,7 @@ pybind11::object hold_storages(const HeldTensors& tensors);
 
 // Reads them into a call's spans and dtype. Returns the CUDA device's index, or kHostDevice. Throws
 // TypeError or ValueError unless all share one dtype and one device. Makes `views` if a tensor is
-// a lazy view, and reads a copy of that.
+// a lazy view, or a GPU's in a transfer, and reads a copy of that.
 int read_tensors(const HeldTensors& tensors, int rank, Call& call,
                  std::shared_ptr<LazyViews>& views);
 

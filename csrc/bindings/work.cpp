@@ -7,16 +7,9 @@ namespace py = pybind11;
 
 namespace bucketline::bindings {
 
-void Work::refuse_gpu(const char* feature) const {
-  if (operation_->device != kHostDevice) refuse_on_gpu(feature);
-}
-
 void Work::wait(const py::object& timeout) {
   std::optional<double> seconds;
-  if (!timeout.is_none()) {
-    refuse_gpu("wait(timeout=)");
-    seconds = read_timeout(timeout);
-  }
+  if (!timeout.is_none()) seconds = read_timeout(timeout);
   const py::object dispatcher = dispatcher_;
   if (!dispatcher) return;
   dispatcher.cast<Dispatcher&>().wait(*operation_, seconds);
@@ -32,7 +25,6 @@ bool Work::is_completed() {
 
 py::object Work::get_future(const py::object& self) {
   const Work& work = self.cast<Work&>();
-  work.refuse_gpu("get_future()");
   py::list tensors;
   if (PyTuple_Check(work.output_.ptr())) {
     tensors = py::list(work.output_);
@@ -43,7 +35,6 @@ py::object Work::get_future(const py::object& self) {
 }
 
 bool Work::watch(uint64_t ticket) {
-  refuse_gpu("get_future()");
   return dispatcher_ && dispatcher_.cast<Dispatcher&>().watch(*operation_, ticket);
 }
 
@@ -56,7 +47,7 @@ int Work::source() const {
 }
 
 std::optional<std::pair<double, double>> Work::times() const {
-  if (operation_->device != kHostDevice || is_transfer()) return std::nullopt;
+  if (is_on_gpu() || is_transfer()) return std::nullopt;
   if (operation_->is_pending()) throw Error("the collective has not finished");
   return std::pair(operation_->started_at, operation_->finished_at);
 }

@@ -27,6 +27,7 @@ class Work {
 
   // Has the ticket added to the dispatcher's completions once the call ends. False if it has ended.
   bool watch(uint64_t ticket);
+  bool is_on_gpu() const { return operation_->device != kHostDevice; }
   bool is_transfer() const { return bucketline::is_transfer(operation_->signature.collective); }
   // The rank from which a finished receive has come.
   int source() const;
@@ -34,8 +35,6 @@ class Work {
   std::optional<std::pair<double, double>> times() const;
 
  private:
-  void refuse_gpu(const char* feature) const;
-
   pybind11::object dispatcher_;  // until the operation is known to have succeeded
   std::shared_ptr<TensorOperation> operation_;
   pybind11::object output_;

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "call/call.h"
+#include "call/pieces.h"
 #include "call/signature.h"
 
 namespace bucketline {
@@ -28,6 +29,8 @@ struct Operation {
   double started_at = 0;
   double finished_at = 0;
   int peer = kAnySource;  // of a transfer, once it is known
+  // If set, the call's memory is a GPU's, and the host works on these instead.
+  std::unique_ptr<Pieces> pieces;
 
   // On a GPU: the stream whose work it follows, the lane that runs it, and its number there.
   StreamHandle stream = nullptr;

@@ -24,7 +24,7 @@ enum class Collective : uint8_t {
   kReduceScatter,
   kAllGather,
   kBarrier,
-  // Only the host runs those from here on.
+  // A GPU leaves those from here on to the host.
   kGather,
   kScatter,
   kAllToAll,

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "call/personalized.h"
 #include "cuda/kernels/kernels.h"
 #include "cuda/status.h"
 
@@ -18,10 +19,11 @@ constexpr double kSecondsForRelease = 5;
 }  // namespace
 
 Communicator::Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
-                           Exchange exchange, Router::Listener listener, Warn warn)
+                           Proxy& proxy, Exchange exchange, Router::Listener listener, Warn warn)
     : settings_(settings),
       api_(api),
       supervisor_(supervisor),
+      proxy_(proxy),
       exchange_(std::move(exchange)),
       warn_(std::move(warn)),
       device_(settings.device),
@@ -61,10 +63,20 @@ auto Communicator::supervised(Work work) {
   }
 }
 
-void Communicator::check_arguments(const Operation& operation) const {
-  operation.call.check(settings_.topology.rank, settings_.topology.size());
-  if (operation.call.request.algorithm == Algorithm::kNccl && !settings_.lack_of_nccl.empty()) {
-    throw ValueError("algorithm 'nccl' cannot run: " + settings_.lack_of_nccl);
+bool Communicator::is_staged(const Call& call) const {
+  return settings_.stages_all_calls() || !has_kernels(call);
+}
+
+void Communicator::check_arguments(Operation& operation) const {
+  Call& call = operation.call;
+  const Topology& topology = settings_.topology;
+  call.check(topology.rank, topology.size());
+  if (is_personalized(call.request.collective)) settle_sizes(call, topology.rank, topology.size());
+  if (call.request.algorithm == Algorithm::kNccl) {
+    std::string obstacle = settings_.lack_of_nccl;
+    if (!has_kernels(call)) obstacle = "NCCL has no such reduction";
+    if (settings_.stages_all_calls()) obstacle = "gpu_network is 'tcp'";
+    if (!obstacle.empty()) throw ValueError("algorithm 'nccl' cannot run: " + obstacle);
   }
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   require_success(cudaStreamIsCapturing(as_stream(operation.stream), &capture),
@@ -117,7 +129,7 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
   check_arguments(*operation);
   operation->signature = operation->call.signature();
   operation->signature.on_gpu = 1;
-  const bool in_place = stays_in_place(operation->call);
+  const bool in_place = !is_staged(operation->call) && stays_in_place(operation->call);
   for (const Span& tensor : operation->call.output.spans()) {
     if (in_place) operation->signature.cuts = mix(operation->signature.cuts, tensor.bytes);
   }
@@ -127,8 +139,10 @@ void Communicator::submit(std::shared_ptr<Operation> operation, const WaitCheck&
     const int index = operation->serving_lane = open_lane(request.lane, check);
     const std::shared_ptr<Lane> lane = lanes_.find(index);
     lane->backlog().open(operation);
-    router_.connect(*lane, request, exchange_on(index, check), check);
-    lane->enqueue(*operation, in_place, check);
+    if (has_kernels(operation->call))
+      router_.connect(*lane, request, exchange_on(index, check), check);
+    is_staged(operation->call) ? lane->enqueue_staged(*operation, proxy_, check)
+                               : lane->enqueue(*operation, in_place, check);
   });
 }
 

@@ -23,8 +23,9 @@ class Communicator final : public Path {
  public:
   using Warn = std::function<void(const std::string&)>;
 
-  // The supervisor must outlive it. The three functions are called when a lane connects.
-  Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor,
+  // The supervisor and the proxy must outlive it. The three functions are called when a lane
+  // connects.
+  Communicator(const Settings& settings, const nccl::Api& api, Supervisor& supervisor, Proxy& proxy,
                Exchange exchange, Router::Listener listener, Warn warn);
   ~Communicator() override;
 
@@ -41,7 +42,8 @@ class Communicator final : public Path {
   void await_release() override;
 
  private:
-  void check_arguments(const Operation& operation) const;
+  void check_arguments(Operation& operation) const;
+  bool is_staged(const Call& call) const;
   Exchange exchange_on(int lane, const WaitCheck& check);
   int open_lane(int index, const WaitCheck& check);
   bool stays_in_place(const Call& call) const;
@@ -53,6 +55,7 @@ class Communicator final : public Path {
   const Settings settings_;
   const nccl::Api api_;
   Supervisor& supervisor_;
+  Proxy& proxy_;
   Exchange exchange_;
   Warn warn_;
   const DeviceSwitch device_;

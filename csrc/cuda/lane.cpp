@@ -13,15 +13,14 @@ constexpr int kBlocksOfLaterLanes = 16;
 
 Lane::Lane(int index, const Settings& settings, const nccl::Api& api, Supervisor& supervisor)
     : index_(index),
-      device_(settings.device),
-      rank_(settings.topology.rank),
+      settings_(settings),
       connection_(api),
       executor_(settings, connection_, stream_.get(), kernel_stream_.get()),
       backlog_(supervisor, index) {}
 
 void Lane::connect_nccl(const Exchange& exchange, const WaitCheck& check) {
   const int most_blocks = index_ == 0 ? nccl::Config::kDefault : kBlocksOfLaterLanes;
-  connection_.connect(rank_, most_blocks, exchange, check);
+  connection_.connect(settings_.topology.rank, most_blocks, exchange, check);
   has_nccl_ = true;
 }
 
@@ -36,10 +35,21 @@ std::shared_ptr<peer::Transport> Lane::peers() const {
   return peers_;
 }
 
-void Lane::enqueue(const Operation& operation, bool in_place, const WaitCheck& check) {
+void Lane::follow(const Operation& operation) {
   inputs_ready_.record(as_stream(operation.stream));
   inputs_ready_.hold(stream_.get());
+}
+
+void Lane::enqueue(const Operation& operation, bool in_place, const WaitCheck& check) {
+  follow(operation);
   executor_.enqueue(operation.call, in_place, peers().get(), check);
+  backlog_.seal(stream_.get());
+}
+
+void Lane::enqueue_staged(const Operation& operation, Proxy& proxy, const WaitCheck& check) {
+  if (!stager_) stager_.emplace(settings_, index_, proxy, executor_, stream_.get());
+  follow(operation);
+  stager_->enqueue(operation, peers().get(), check);
   backlog_.seal(stream_.get());
 }
 
@@ -56,7 +66,7 @@ void Lane::abort() {
   connection_.abort();
   if (const auto transport = peers()) {
     transport->stop();
-    cudaSetDevice(device_);
+    cudaSetDevice(settings_.device);
     await_streams();
   }
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "call/operation.h"
 #include "call/supervisor.h"
@@ -11,6 +12,7 @@
 #include "cuda/peer/transport.h"
 #include "cuda/runtime.h"
 #include "cuda/settings.h"
+#include "cuda/staging/stager.h"
 #include "cuda/supervision/backlog.h"
 
 namespace bucketline::cuda {
@@ -28,6 +30,8 @@ class Lane {
   void set_peers(std::shared_ptr<peer::Transport> peers);
   peer::Workspace workspace() const { return {executor_.memory(), stream_.get()}; }
   void enqueue(const Operation& operation, bool in_place, const WaitCheck& check);
+  // The first such call pins the slots.
+  void enqueue_staged(const Operation& operation, Proxy& proxy, const WaitCheck& check);
 
   // Null if the lane has none.
   std::shared_ptr<peer::Transport> peers() const;
@@ -45,11 +49,11 @@ class Lane {
   Connection& connection() { return connection_; }
 
  private:
+  void follow(const Operation& operation);
   void await_streams();
 
   int index_;
-  int device_;
-  int rank_;
+  const Settings settings_;
   bool has_nccl_ = false;
   Stream stream_ = make_urgent_stream();
   Stream kernel_stream_ = make_urgent_stream();
@@ -59,6 +63,7 @@ class Lane {
   std::shared_ptr<peer::Transport> peers_;
   bool aborted_ = false;
   Executor executor_;
+  std::optional<Stager> stager_;
   Backlog backlog_;
 };
 

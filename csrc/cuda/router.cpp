@@ -46,12 +46,15 @@ void Router::connect(Lane& lane, const Request& request, const Exchange& exchang
                      const WaitCheck& check) {
   if (settings_.topology.size() == 1) return;
   survey(exchange);
-  if (!lane.peers() && !lane.has_nccl()) connect_neighbours(lane, exchange, check);
-  const bool needs_nccl = !lane.peers() || spans_hosts() || request.algorithm == Algorithm::kNccl;
+  if (routed_.insert(&lane).second) connect_neighbours(lane, exchange, check);
+  const bool within_hosts = !lane.peers() && settings_.topology.most_ranks_on_a_host() > 1;
+  const bool between_hosts = settings_.spans_hosts() && !settings_.over_tcp;
+  const bool needs_nccl = within_hosts || between_hosts || request.algorithm == Algorithm::kNccl;
   if (!needs_nccl || lane.has_nccl()) return;
   if (!nccl_serves()) {
-    throw Error(text(spans_hosts() ? "a job on several hosts" : "algorithm 'nccl'",
-                     " needs NCCL, but ", lack_of_nccl_));
+    throw Error(text(between_hosts ? "a job on several hosts" : "algorithm 'nccl'",
+                     " needs NCCL, but ", lack_of_nccl_,
+                     between_hosts ? ". gpu_network='tcp' does without it" : ""));
   }
   lane.connect_nccl(exchange, check);
 }
@@ -72,8 +75,16 @@ std::string Router::obstacle_to_another_lane(const Exchange& exchange) {
 }
 
 void Router::survey(const Exchange& exchange) {
-  if (std::exchange(has_surveyed_, true) || settings_.transport == TransportChoice::kNccl) return;
+  if (std::exchange(has_surveyed_, true)) return;
   const Topology& topology = settings_.topology;
+  const bool has_neighbours = topology.most_ranks_on_a_host() > 1;
+  if (settings_.transport == TransportChoice::kNccl && has_neighbours) return;
+  // NCCL would connect all hosts, only to copy within each.
+  if (settings_.stages_all_calls()) {
+    lack_of_nccl_ = "gpu_network='tcp' uses NCCL only with gpu_transport='nccl'";
+    if (has_neighbours) slots_ = settings_.first_slots;
+    return;
+  }
   const bool has_nccl = settings_.lack_of_nccl.empty();
   const std::vector<std::string> gpus =
       exchange(has_nccl ? text(topology.hosts[topology.rank], " ", settings_.nccl_host, " ",
@@ -82,7 +93,7 @@ void Router::survey(const Exchange& exchange) {
   lack_of_nccl_ = first_problem(gpus);
   if (nccl_serves()) lack_of_nccl_ = first_shared_gpu(gpus);
   const bool is_wanted = settings_.transport == TransportChoice::kPeer || !nccl_serves();
-  if (is_wanted && topology.most_ranks_on_a_host() > 1) slots_ = settings_.first_slots;
+  if (is_wanted && has_neighbours) slots_ = settings_.first_slots;
 }
 
 void Router::connect_neighbours(Lane& lane, const Exchange& exchange, const WaitCheck& check) {
@@ -132,10 +143,6 @@ std::string Router::try_slots(SlotKind kind, Lane& lane, const Exchange& exchang
   exchange({});
   lane.set_peers(nullptr);
   return problem;
-}
-
-bool Router::spans_hosts() const {
-  return settings_.topology.most_ranks_on_a_host() < settings_.topology.size();
 }
 
 }  // namespace bucketline::cuda

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/clock.h"
@@ -38,11 +39,11 @@ class Router {
   void connect_neighbours(Lane& lane, const Exchange& exchange, const WaitCheck& check);
   std::string try_slots(SlotKind kind, Lane& lane, const Exchange& exchange,
                         const WaitCheck& check) const;
-  bool spans_hosts() const;
   bool nccl_serves() const { return lack_of_nccl_.empty(); }
 
   const Settings settings_;
   Listener listener_;
+  std::set<const Lane*> routed_;
   bool has_surveyed_ = false;
   std::string lack_of_nccl_;  // why it cannot serve these ranks, if so
   std::optional<SlotKind> slots_;

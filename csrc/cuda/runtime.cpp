@@ -43,6 +43,16 @@ size_t free_memory() {
   return free;
 }
 
+PinnedMemory::PinnedMemory(std::byte* memory, size_t bytes) {
+  const size_t mebibytes = ((bytes - 1) >> 20U) + 1;
+  require_success(cudaHostRegister(memory, bytes, cudaHostRegisterMapped),
+                  text("pin the ", mebibytes, " MiB of host memory that a lane needs").c_str());
+  pinned_.reset(memory);
+  void* address = nullptr;
+  require_success(cudaHostGetDevicePointer(&address, memory, 0), "map pinned memory");
+  on_device_ = static_cast<std::byte*>(address);
+}
+
 void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   require_success(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "start a copy");
 }

@@ -42,6 +42,25 @@ size_t free_memory();
 // Mapped memory, like that of torch's expandable segments. It is for work on `stream` alone.
 PooledMemory allocate_from_pool(size_t bytes, cudaStream_t stream);
 
+// Memory is pinned in whole pages, and this is the largest in common use.
+inline constexpr size_t kPageBytes = size_t{64} << 10U;
+
+// Keeps host memory in reach of copy engines, kernels and streams. It too belongs to set-up.
+class PinnedMemory {
+ public:
+  PinnedMemory(std::byte* memory, size_t bytes);
+
+  std::byte* on_device() const { return on_device_; }
+
+ private:
+  struct Unpin {
+    void operator()(std::byte* memory) const { cudaHostUnregister(memory); }
+  };
+
+  std::unique_ptr<std::byte, Unpin> pinned_;
+  std::byte* on_device_ = nullptr;
+};
+
 // Between any two kinds of memory. CUDA uses a copy engine, except within one GPU's memory.
 void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream);
 

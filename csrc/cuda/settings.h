@@ -26,6 +26,8 @@ struct Settings {
   std::string nccl_host{};  // NCCL takes ranks that differ in this to be on different hosts
   // Whether the order of the host's launches binds NCCL, so that its communicators cannot deadlock.
   bool orders_launches = false;
+  // Whether the host's own channels carry what leaves a host, in place of NCCL.
+  bool over_tcp = false;
   // Both kinds of slot may use this up, and the call that sets the lane up must still end in time.
   double seconds_for_patterns = std::min(10.0, timeout / 4);
   // For each lane. NCCL's own collectives need no scratch, and use both as their fusion buffer.
@@ -33,11 +35,16 @@ struct Settings {
   size_t fusion_bytes = size_t{64} << 20U;
   // The peer transport's slots. With its counters they stay within 64 MiB.
   size_t arena_bytes = size_t{62} << 20U;
+  // The pinned slots of a call that the host takes part in. The fusion buffer holds as many.
+  static constexpr size_t kStagingSlots = 4;
+  size_t staging_slot_bytes = size_t{4} << 20U;
   // What must be free besides for a further lane. NCCL's communicator takes about half of it.
   size_t room_for_nccl = size_t{1} << 30U;
   Link link = link_for(topology);
 
   size_t lane_bytes() const { return scratch_bytes + fusion_bytes; }
+  bool spans_hosts() const { return topology.most_ranks_on_a_host() < topology.size(); }
+  bool stages_all_calls() const { return over_tcp && spans_hosts(); }
 
   // Orders of magnitude, not measurements: NVLink or PCIe within a host, 100 Gbit/s between hosts.
   // They pick a tile's size and an algorithm's form, and neither changes a result.

@@ -25,6 +25,12 @@ std::vector<std::string> hostnames_of(const Roster& roster) {
   return names;
 }
 
+Failure overdue(Failure delay, double seconds, const Operation& operation) {
+  delay.message =
+      text(operation.signature.describe(), " did not end within ", seconds, " s: ", delay.message);
+  return delay;
+}
+
 }  // namespace
 
 Communicator::Communicator(const Endpoint& endpoint, const Roster& roster, Processors processors,
@@ -81,9 +87,11 @@ void Communicator::wait_for(double seconds, const Operation& operation, const Wa
     delay.ranks = {topology_.labels.of(request.root)};
     delay.message = text(list_ranks(delay.ranks), " has not done its part");
   }
-  delay.message =
-      text(operation.signature.describe(), " did not end within ", seconds, " s: ", delay.message);
-  throw Error(delay);
+  throw Error(overdue(delay, seconds, operation));
+}
+
+Failure Communicator::explain_device_delay(double seconds, const Operation& operation) {
+  return overdue(monitor_.explain_delay(lanes_ + operation.serving_lane), seconds, operation);
 }
 
 bool Communicator::is_completed(const Operation& operation) {

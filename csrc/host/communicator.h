@@ -11,13 +11,14 @@
 #include "call/supervisor.h"
 #include "control/monitor.h"
 #include "host/engine.h"
+#include "schedule/staging.h"
 #include "transport/setup/mesh.h"
 
 namespace bucketline {
 
 // Collectives and transfers on host memory. All ranks must put the same collectives on a lane in
 // the same order.
-class Communicator final : public Path, public Supervisor {
+class Communicator final : public Path, public Supervisor, public Proxy {
  public:
   // Connects to all ranks.
   Communicator(const Endpoint& endpoint, const Roster& roster, Processors processors,
@@ -38,6 +39,8 @@ class Communicator final : public Path, public Supervisor {
   // Like wait(), but after `seconds` it throws a timeout that names the ranks which hold the call
   // up. The call goes on, and the communicator has not failed.
   void wait_for(double seconds, const Operation& operation, const WaitCheck& check);
+  // The same timeout, for a call that a GPU has yet to finish.
+  Failure explain_device_delay(double seconds, const Operation& operation);
   bool watch(const Operation& operation, uint64_t ticket) {
     return engine_.watch(operation, ticket);
   }
@@ -62,6 +65,11 @@ class Communicator final : public Path, public Supervisor {
   void device_finished(int lane) override;
   void suspect(const std::string& symptom) override;
   std::optional<Failure> failure() const override { return monitor_.failure(); }
+
+  const Link& link() const override { return link_; }
+  void submit_pieces(std::shared_ptr<Operation> operation) override {
+    engine_.submit(std::move(operation));
+  }
 
  private:
   void prepare(Operation& operation);

@@ -10,6 +10,9 @@
 namespace bucketline {
 namespace {
 
+// How often the driver looks whether a GPU has filled a slot.
+constexpr double kDevicePollInterval = 50e-6;
+
 // The peer whose transfers a wait for this operation, or else for all, depends on.
 std::optional<int> peer_of(const Operation* awaited) {
   if (awaited == nullptr) return kAnySource;
@@ -50,8 +53,9 @@ Engine::Engine(const Topology& topology, const Link& link, Mesh& mesh, Monitor& 
                                            link.largest_block, monitor);
   mesh.channels.pop_back();
   for (auto& channels : mesh.channels) {
-    LaneStatus& status = monitor.host_lane(lanes_.size());
-    lanes_.push_back(std::make_unique<Lane>(topology, link, std::move(channels), status));
+    const size_t index = lanes_.size();
+    lanes_.push_back(std::make_unique<Lane>(topology, link, std::move(channels),
+                                            monitor.host_lane(index), monitor.device_lane(index)));
   }
 }
 
@@ -273,7 +277,10 @@ bool Engine::advance_transfers() {
 // False if something moved at the last look, so that it did not sleep.
 bool Engine::sleep(double seconds) {
   watched_.assign(1, {doorbell_->get(), POLLIN, 0});
-  for (const auto& lane : lanes_) lane->arm(watched_);
+  for (const auto& lane : lanes_) {
+    lane->arm(watched_);
+    if (lane->awaits_device()) seconds = std::min(seconds, kDevicePollInterval);
+  }
   transfers_->arm(watched_);
   asleep_ = true;
   // Whatever came before the peers could see that this rank sleeps rings no bell.

@@ -6,23 +6,31 @@
 #include "host/packing.h"
 #include "host/tuning.h"
 #include "schedule/halves.h"
+#include "schedule/staging.h"
 
 namespace bucketline {
 
 Lane::Lane(const Topology& topology, const Link& link,
-           std::vector<std::unique_ptr<Channel>> channels, LaneStatus& status)
+           std::vector<std::unique_ptr<Channel>> channels, LaneStatus& status,
+           LaneStatus& device_status)
     : topology_(topology),
       shape_(Shape::of(topology)),
       link_(link),
       channels_(std::move(channels)),
       status_(status),
+      device_status_(device_status),
       size_agreement_(topology) {
   barrier_.request.collective = Collective::kBarrier;
+}
+
+bool Lane::awaits_device() const {
+  return phase_ == Phase::kBeforePiece && !is_idle();
 }
 
 Operation& Lane::pop() {
   Operation& operation = *queue_.front();
   queue_.pop_front();
+  if (operation.pieces) operation.pieces->release();
   return operation;
 }
 
@@ -32,30 +40,36 @@ bool Lane::swaps_vectors() const {
   return channels_.size() == 2 && channels_[1 - topology_.rank]->packs_floats();
 }
 
-const Lane::Decision& Lane::decide(const Request& request, size_t bytes, Decision& last) {
+const Lane::Decision& Lane::decide(const Call& call, bool in_stages, Decision& last) {
+  const Request& request = call.request;
+  const size_t bytes = call.bytes();
   const bool swaps = swaps_vectors();
   if (last.program != nullptr && last.request == request && last.bytes == bytes &&
-      last.swaps == swaps)
+      last.swaps == swaps && last.in_stages == in_stages)
     return last;
   Link link = link_;
   if (swaps && request.collective == Collective::kAllReduce) link.per_byte_summed = 0;
   const Choice choice = choose(request, bytes, shape_, link);
-  const std::tuple key{choice.form, request.collective, request.root, request.half};
+  const std::tuple key{choice.form, request.collective, request.root, request.half, in_stages};
   auto known = programs_.find(key);
   if (known == programs_.end()) {
-    const Schedule schedule =
+    Schedule schedule =
         half_of(make_schedule(*choice.form, request.collective, request.root, topology_),
                 request.half, topology_.size());
+    if (in_stages) schedule = stage_of(schedule, Stage::kBetweenHosts);
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
-  last = {request,        bytes,
-          swaps,          choice.form,
-          &known->second, block_that_stays_cached(choice, request.collective, bytes, topology_)};
+  const size_t block_bytes = block_that_stays_cached(choice, request.collective, bytes, topology_);
+  last = {request, bytes, swaps, in_stages, choice.form, &known->second, block_bytes};
   return last;
 }
 
-void Lane::start(const Call& call, Decision& last) {
-  const Decision& decision = decide(call.request, call.bytes(), last);
+void Lane::start(const Operation& operation) {
+  phase_ = operation.pieces ? Phase::kBeforePiece : Phase::kRunning;
+  if (!operation.pieces) start(operation.call, decide(operation.call, false, last_decision_));
+}
+
+void Lane::start(const Call& call, const Decision& decision) {
   const std::optional<Packing> packing = packing_of(call, topology_.size());
   if (shrinks(call.request.compression, call.dtype)) {
     compressed_.start(call, *decision.program, decision.block_bytes,
@@ -79,18 +93,29 @@ Progress Lane::advance_phases() {
     // exchange with the call's tag goes first, or some ranks would succeed.
     if (has_own_sizes || is_rooted(call.request.collective)) {
       phase_ = Phase::kAgreeing;
-      start(has_own_sizes ? size_agreement_.begin(call) : barrier_, agreement_decision_);
+      const Call& agreement = has_own_sizes ? size_agreement_.begin(call) : barrier_;
+      start(agreement, decide(agreement, false, agreement_decision_));
     } else {
-      phase_ = Phase::kRunning;
-      start(call, last_decision_);
+      start(operation);
     }
   }
+  if (phase_ == Phase::kBeforePiece) {
+    const Pieces& pieces = *operation.pieces;
+    if (!pieces.is_ready()) return Progress::kNone;
+    // Every piece takes the form of the whole call.
+    phase_ = Phase::kRunning;
+    start(pieces.current(), decide(call, pieces.in_stages, last_decision_));
+  }
   const Progress progress = executor_.advance();
+  if (operation.pieces && progress != Progress::kNone) device_status_.moved();
   if (progress != Progress::kFinished) return progress;
   if (phase_ == Phase::kAgreeing) {
-    const bool is_agreed = !has_own_sizes || size_agreement_.conclude(call);
-    phase_ = is_agreed ? Phase::kRunning : Phase::kHalted;
-    start(call, last_decision_);
+    start(operation);
+    if (has_own_sizes && !size_agreement_.conclude(call)) phase_ = Phase::kHalted;
+    return Progress::kMoved;
+  }
+  if (operation.pieces && operation.pieces->move_on()) {
+    phase_ = Phase::kBeforePiece;
     return Progress::kMoved;
   }
   if (operation.hold) operation.finished_at = now();

@@ -21,10 +21,12 @@ namespace bucketline {
 class Lane {
  public:
   Lane(const Topology& topology, const Link& link, std::vector<std::unique_ptr<Channel>> channels,
-       LaneStatus& status);
+       LaneStatus& status, LaneStatus& device_status);
 
   void push(Operation& operation) { queue_.push_back(&operation); }
   bool is_idle() const { return queue_.empty(); }
+  // For a GPU to fill a slot, which wakes nobody.
+  bool awaits_device() const;
   Operation& pop();
 
   // Works on the oldest operation. After a ChannelFault, or an Error for a mismatch, the lane
@@ -35,19 +37,21 @@ class Lane {
   void disarm();
 
  private:
-  enum class Phase : uint8_t { kNotStarted, kAgreeing, kRunning, kHalted };
+  enum class Phase : uint8_t { kNotStarted, kAgreeing, kBeforePiece, kRunning, kHalted };
   struct Decision {
     Request request;
     size_t bytes = 0;
     bool swaps = false;
+    bool in_stages = false;
     const Form* form = nullptr;
     const Program* program = nullptr;
     size_t block_bytes = 0;
   };
 
   bool swaps_vectors() const;
-  const Decision& decide(const Request& request, size_t bytes, Decision& last);
-  void start(const Call& call, Decision& last);
+  const Decision& decide(const Call& call, bool in_stages, Decision& last);
+  void start(const Call& call, const Decision& decision);
+  void start(const Operation& operation);
   Progress advance_phases();
 
   const Topology& topology_;
@@ -55,13 +59,14 @@ class Lane {
   Link link_;
   std::vector<std::unique_ptr<Channel>> channels_;
   LaneStatus& status_;
+  LaneStatus& device_status_;
 
   std::deque<Operation*> queue_;
   Phase phase_ = Phase::kNotStarted;
   uint64_t tag_ = 0;
   Executor executor_;
 
-  std::map<std::tuple<const Form*, Collective, int, Half>, Program> programs_;
+  std::map<std::tuple<const Form*, Collective, int, Half, bool>, Program> programs_;
   Decision last_decision_;
   Decision agreement_decision_;
   Call barrier_;

@@ -20,7 +20,7 @@ def register() -> None:
             _add_plugin(dist.Backend)
         else:
             dist.Backend.backend_list.append(_NAME)
-            dist.Backend.backend_capability[_NAME] = ["cpu"]
+            dist.Backend.backend_capability[_NAME] = ["cpu", "cuda"]
             setattr(dist.Backend, _NAME.upper(), _NameBefore214(_NAME))
     except Exception as error:
         warnings.warn(f"this torch cannot use the {_NAME} backend: {error!r}", stacklevel=1)
@@ -48,7 +48,7 @@ class _NameBefore214(str):
 
 
 def _add_plugin(backends: Any) -> None:
-    backends.register_backend(_NAME, _create_group, extended_api=True, devices=["cpu"])
+    backends.register_backend(_NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
 
 
 def _create_group(description: object, options: object) -> object:

@@ -7,13 +7,14 @@ def driver_version() -> tuple[int, int]: ...
 def nccl_version(nccl_path: str, /) -> tuple[int, int, int]: ...
 def open_path(
     *,
-    supervisor: object,
+    host: object,
     rank: int,
     hosts: Sequence[int],
     lanes: int,
     timeout: float,
     device: int,
     transport: str,
+    over_tcp: bool,
     tries_device_slots: bool,
     nccl_path: str,
     nccl_host: str,

@@ -23,6 +23,7 @@ CODECS = tuple(_core.CODECS)
 COMPRESSIONS = (None, *CODECS)
 TRANSPORTS = ("auto", "shm", "tcp")
 GPU_TRANSPORTS = ("auto", "nccl", "peer")
+GPU_NETWORKS = ("auto", "nccl", "tcp")
 MAX_LANES = 16
 
 _Choice = TypeVar("_Choice", bound=str | None)

@@ -200,8 +200,8 @@ def a_finished_call_keeps_no_tensor():
 
 
 def other_devices():
-    with pytest.raises(RuntimeError, match=r"CPU tensors only; got cuda.*new_group"):
-        dist.group.WORLD._get_backend(torch.device("cuda"))
+    with pytest.raises(RuntimeError, match=r"CUDA tensors only; got xpu"):
+        dist.group.WORLD._get_backend(torch.device("xpu"))
 
 
 BEYOND_GLOO = {

@@ -22,7 +22,8 @@ def test_importing_torch_loads_nothing_of_the_package_and_leaves_gloo_as_it_was(
         "print(dist.BackendConfig('bucketline'))"
     )
     done = run_python("-c", program, cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "True gloo\ncpu:bucketline\n", "")
+    printed = "True gloo\ncpu:bucketline,cuda:bucketline\n"
+    assert (done.returncode, done.stdout, done.stderr) == (0, printed, "")
 
 
 def test_a_torch_that_cannot_register_it_is_only_warned(monkeypatch):
@@ -100,7 +101,7 @@ def _use_mixed_groups():
             assert _sum_of_ones(alone) == 1
         else:
             with pytest.raises(RuntimeError, match=r"from torch 2.14.*new_group"):
-                group._get_backend(cuda)
+                group.context.gpu.open(0, None)
         with bucketline.Communicator(group) as comm:
             comm.barrier()
         with pytest.raises(bucketline.MismatchError):
@@ -109,7 +110,7 @@ def _use_mixed_groups():
     if torch.__version__ >= "2.14":
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         assert _sum_of_ones(dist.new_group(backend="cpu:bucketline,cuda:gloo")) == 2
-        with pytest.raises(ValueError, match='write "cpu:bucketline"'):
+        with pytest.raises(ValueError, match='write just "bucketline"'):
             dist.new_group(backend="cpu:gloo,cuda:bucketline")
 
 

@@ -33,7 +33,7 @@ endforeach()
 
 if(TARGET test_main)
   add_executable(executor_test results_test.cpp ordering_test.cpp failure_test.cpp routing_test.cpp
-                               peer_test.cpp gpu_job.cpp trial.cpp)
+                               peer_test.cpp staging_test.cpp gpu_job.cpp trial.cpp)
   target_link_libraries(executor_test PRIVATE cuda_test_values bucketline_cuda bucketline_host
                                               cuda_stand_in test_main)
 endif()

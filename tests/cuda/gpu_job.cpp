@@ -18,6 +18,7 @@ cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
                           job.timeout,   job.transport, job.first_slots};
   settings.seconds_for_patterns = job.seconds_for_patterns;
   settings.orders_launches = job.orders_launches;
+  settings.over_tcp = job.over_tcp;
   if (std::ranges::count(job.ranks_without_nccl, topology.rank) != 0)
     settings.lack_of_nccl = "NCCL is missing";
   if (job.has_nccl_hosts) settings.nccl_host = text(topology.rank);
@@ -29,6 +30,9 @@ cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
       settings.scratch_bytes *= 2;
       settings.fusion_bytes *= 2;
     }
+    // A staged piece must hold a cell of float32 and its residual for each chunk.
+    settings.staging_slot_bytes = job.over_tcp ? size_t{32} << 10U : settings.fusion_bytes / 4;
+    if (job.over_tcp) settings.fusion_bytes = 4 * settings.staging_slot_bytes;
     settings.arena_bytes = settings.scratch_bytes;
     // `direct` changes its form at a few hundred bytes.
     settings.link = {.latency = 1000, .per_byte = 1, .smallest_block = 512, .largest_block = 512};
@@ -72,7 +76,8 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
   for (int rank = 0; rank < job.ranks; ++rank) hosts[rank] = rank % job.hosts;
   if (!job.placement.empty()) hosts = job.placement;
   // Fusing them is most of the stand-in's work, and is the same over either transport.
-  const bool has_strided_tensors = job.transport != cuda::TransportChoice::kPeer || job.ranks == 2;
+  const bool has_strided_tensors =
+      (job.transport != cuda::TransportChoice::kPeer && !job.over_tcp) || job.ranks == 2;
   Meeting meeting(job.ranks);
   Meeting introductions(job.ranks);
   std::once_flag failed;
@@ -90,13 +95,13 @@ void run_gpu_ranks(const GpuJob& job, const std::function<void(const Rank&)>& bo
     std::vector<std::string> warnings;
     cuda::Communicator gpu(
         settings_for(job, {rank, hosts}), cuda::nccl::load({}),
-        job.supervisor != nullptr ? *job.supervisor : host,
+        job.supervisor != nullptr ? *job.supervisor : host, host,
         [&](const std::string& offer) { return introductions.exchange(rank, offer); },
         [&](const cuda::Router::Report& report) { route = report; },
         [&](const std::string& warning) { warnings.push_back(warning); });
     try {
       body({rank, job.ranks, host, gpu, stream.get(), other_stream.get(), meeting, introductions,
-            route, has_strided_tensors, warnings});
+            route, has_strided_tensors, job.over_tcp, warnings});
       gpu.close(false, {});
     } catch (...) {
       fail();

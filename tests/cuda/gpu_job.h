@@ -51,6 +51,7 @@ struct GpuJob {
   bool has_nccl_hosts = false;  // each rank its own
   double seconds_for_patterns = 30;
   bool orders_launches = true;
+  bool over_tcp = false;
 
   GpuJob by_peers(cuda::SlotKind slots = cuda::SlotKind::kDevice) const {
     GpuJob job = *this;
@@ -72,6 +73,7 @@ struct Rank {
   Meeting& introductions;             // carries the lanes' set-up
   const cuda::Router::Report& route;  // the latest
   bool has_strided_tensors;
+  bool over_tcp;
   const std::vector<std::string>& warnings;
 
   static constexpr int kOwnStreams = 2;
@@ -80,7 +82,7 @@ struct Rank {
 
   // Rank 0 runs `action` while all the others wait.
   void together(const std::function<void()>& action) const;
-  void finish() const { together(stand_in::finish); }
+  void finish() const { together(over_tcp ? stand_in::await_and_finish : stand_in::finish); }
 };
 
 // Devices start out held; see stand_in::Policy. Throws if anything of theirs is left at the end.

@@ -131,7 +131,8 @@ facts = gpu.describe()
 assert (facts.pop("cuda_built"), facts.pop("cuda_architectures")) == (False, [])
 assert "nccl_version" in facts and set(facts.values()) == {None}
 try:
-    gpu.Gpu(rank=0, hosts=(0,), lanes=1, transport='auto', timeout=1, exchange=None).open(0, None)
+    gpu.Gpu(rank=0, hosts=(0,), lanes=1, transport='auto', network='auto', timeout=1,
+            exchange=None).open(0, None)
 except Error as error:
     print(error)
 """

@@ -70,21 +70,6 @@ def test_collectives():
     run_on_stand_in(3, _collectives)
 
 
-def _refuses_what_only_the_host_has(comm, tensor):
-    whole = torch.ones(2 * len(tensor))
-    for feature, call in {
-        "send": lambda: comm.send(tensor, 1),
-        "recv": lambda: comm.recv(tensor, 1),
-        "gather": lambda: comm.gather(whole, tensor),
-        "scatter": lambda: comm.scatter(tensor, whole),
-        "all_to_all": lambda: comm.all_to_all(tensor, tensor.clone()),
-        "op 'band'": lambda: comm.all_reduce(tensor.int(), op="band"),
-        "reducing bools": lambda: comm.all_reduce(tensor.bool()),
-    }.items():
-        with pytest.raises(ValueError, match=f"^{feature} is not supported for CUDA tensors"):
-            call()
-
-
 def _bad_arguments(comm):
     tensor = torch.ones(8)
     if comm.rank == 0:
@@ -92,11 +77,9 @@ def _bad_arguments(comm):
             comm.all_reduce([tensor, tensor[2:]])
         with pytest.raises(TypeError, match="floating-point"):
             comm.all_reduce(tensor.int(), op="avg")
-        _refuses_what_only_the_host_has(comm, tensor)
+        with pytest.raises(ValueError, match="NCCL has no such reduction"):
+            comm.all_reduce(tensor.int(), op="band", algorithm="nccl")
     work = comm.all_reduce(tensor, async_op=True)
-    for call in (work.get_future, lambda: work.wait(timeout=1)):
-        with pytest.raises(ValueError, match="not supported for CUDA tensors"):
-            call()
     comm.close()
     assert work.is_completed()
     assert tensor.tolist() == [2] * 8
@@ -126,6 +109,7 @@ def _lifetimes(comm):
         # From here on, whatever reuses its memory on this stream comes after the call.
         result = awaited().view(4).detach()
         work.wait()
+        del work  # which keeps them for its future
         assert awaited() is None
         _rank_0_has_looked.set()
     comm.barrier()

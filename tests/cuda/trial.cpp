@@ -86,7 +86,9 @@ Bytes TrialRun::lay_out() {
       draw_counts(trial_.count * (is_sharded(collective) ? rank_.size : 1));
   offsets_.output = place(counts, mixes, own);
   if (trial_.has_residual) offsets_.residual = place(counts, false, own);
-  if (is_sharded(collective)) {
+  if (collective == Collective::kAllToAll) {
+    offsets_.shards = place(counts, mixes, own);
+  } else if (is_sharded(collective)) {
     const size_t bytes = trial_.count * size_of(trial_.dtype);
     const std::vector<Span>& whole = offsets_.output.spans();
     const bool in_place = mixes && whole.size() == 1 && whole[0].is_contiguous() && own() % 2 == 0;
@@ -94,7 +96,9 @@ Bytes TrialRun::lay_out() {
         in_place ? SpanList(as_address(std::bit_cast<size_t>(whole[0].data) + rank_.index * bytes),
                             bytes)
                  : place(draw_counts(trial_.count), mixes, own);
-    if (collective == Collective::kReduceScatter) std::swap(offsets_.output, offsets_.shards);
+    // Only the root has the whole of a gather or a scatter.
+    if (is_rooted(collective) && rank_.index != trial_.request.root) offsets_.output = {};
+    if (!offsets_.gathers()) std::swap(offsets_.output, offsets_.shards);
   }
   Bytes values = random_values(trial_.dtype, end_ / size_of(trial_.dtype) + 4, trial_.flavour, own);
   if (trial_.has_residual && shrinks(trial_.request.compression, trial_.dtype)) {
@@ -132,8 +136,12 @@ void TrialRun::run_on_host() {
   operation.call = call_in(expected_.data());
   Algorithm& algorithm = operation.call.request.algorithm;
   const bool is_encoded = shrinks(trial_.request.compression, trial_.dtype);
-  if (algorithm == Algorithm::kNccl || (algorithm == Algorithm::kAuto && !is_encoded))
-    algorithm = Algorithm::kDirect;
+  const bool is_free =
+      algorithm == Algorithm::kNccl || (algorithm == Algorithm::kAuto && !is_encoded);
+  if (is_free && !rank_.over_tcp) algorithm = Algorithm::kDirect;
+  if (is_free && rank_.over_tcp && Shape::of(rank_.host.topology()).has_levels()) {
+    algorithm = Algorithm::kHierarchical;
+  }
   rank_.host.run(operation, {});
   if (trial_.request.half == Half::kFirst) rank_.host.run(*second_half_of(operation), {});
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import check_needs
 import check_report
+import check_tcp
 import check_transports
 import torch
 from check_needs import CARRY, ROOT
@@ -72,6 +73,8 @@ class Steps:
             self.versus_ddp(max(gpus, 2)),
             self.versus_ddp(1),
             self.pytest("training"),
+            self.pytest("tcp"),
+            *self.over_tcp(),
             Step("kernel-tests", 120, [kernel_test]),
             Step("kernel-rates", 60, rates, check_report.kernels),
             self.pytest("collectives", needs_gpu=True),
@@ -99,6 +102,18 @@ class Steps:
         command = [*self._python, "tests/gpu/versus_ddp.py", *([] if self._gpus else ["--tiny"])]
         render = self._cautioned(check_report.versus_ddp, ranks)
         return Step(f"versus-ddp-{ranks}", 180, command, render, ranks, _PACKAGE)
+
+    def over_tcp(self):
+        def step(name, gbit, work, render, *needs):
+            bench = [*self._python, "tests/gpu/tcp_bench.py", work, *["--tiny"] * (not self._gpus)]
+            command = [sys.executable, "tests/gpu/on_two_hosts.py", gbit, *bench]
+            return Step(name, 180, command, render, needs=(*_PACKAGE, *needs))
+
+        return [
+            step("tcp-training", "1", "training", check_tcp.training, "transformers"),
+            step("tcp-all-reduce", "0", "all-reduce", check_tcp.all_reduce),
+            step("tcp-floor", "1", "all-reduce", check_tcp.all_reduce),
+        ]
 
     def pytest(self, file, framework=None, **options):
         # Uncaptured, or a hang would take the ranks' output with it.

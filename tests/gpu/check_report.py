@@ -91,19 +91,27 @@ def collectives(output):
     return table(header, rows)
 
 
+def json_lines(output):
+    rows = list(map(json.loads, re.findall(r"(?m)^\{.*\}$", output)))
+    if not rows:
+        raise ValueError("nothing was measured")
+    return rows
+
+
+def require_same_loss(stock, ours):
+    # Under autocast, a gradient's last bit changes how later weights are rounded.
+    if not abs(ours - stock) < 10 * _LOSS_TOLERANCE:
+        raise ValueError(f"the loss is {ours}, and stock DDP's is {stock}")
+
+
 def versus_ddp(output):
     """Raises unless both have trained the same model."""
     rows = []
-    for row in map(json.loads, re.findall(r"(?m)^\{.*\}$", output)):
-        stock, ours = row["losses"]
-        # Under autocast, a gradient's last bit changes how later weights are rounded.
-        if not abs(ours - stock) < 10 * _LOSS_TOLERANCE:
-            raise ValueError(f"the loss is {ours}, and stock DDP's is {stock}")
+    for row in json_lines(output):
+        require_same_loss(*row["losses"])
         ratio = row["ours"] / row["stock"]
         times = (f"{row[way] * 1e3:.2f}" for way in ("stock", "ours"))
         rows.append([row["model"], *times, f"{ratio:.3f}", verdict(ratio <= STEP_TARGET)])
-    if not rows:
-        raise ValueError("nothing was measured")
     return table(["model", "stock DDP's ms", "our ms", "over stock DDP", "target"], rows)
 
 

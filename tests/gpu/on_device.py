@@ -36,6 +36,9 @@ each_device_or_stand_in = pytest.mark.parametrize(
     "kind", [*_KINDS, pytest.param("stand-in", marks=_ON_STAND_IN)]
 )
 gpu_only = pytest.mark.parametrize("kind", [pytest.param("cuda", marks=_ON_GPU)])
+gpu_or_stand_in = pytest.mark.parametrize(
+    "kind", [pytest.param("cuda", marks=_ON_GPU), pytest.param("stand-in", marks=_ON_STAND_IN)]
+)
 each_device_and_size = pytest.mark.parametrize(("kind", "world_size"), _SIZES)
 each_device_and_size_or_stand_in = pytest.mark.parametrize(
     ("kind", "world_size"), [*_SIZES, pytest.param("stand-in", 2, marks=_ON_STAND_IN)]

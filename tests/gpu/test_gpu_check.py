@@ -11,6 +11,7 @@ from pathlib import Path
 import check_needs
 import check_progress
 import check_report
+import check_tcp
 import check_transports
 import pytest
 import torch
@@ -22,6 +23,7 @@ from check_progress import Progress
 from check_runner import Runner, Step
 
 from cuda_build import PROGRAMS, needs_nvcc
+from prerequisites import needs_packages
 from python_on_stand_in import share_a_gpu
 from ranks import run_ranks
 
@@ -196,6 +198,17 @@ def test_the_race_with_stock_ddp(tmp_path):
     assert "MISSED" in check_report.versus_ddp(line % (1.011, 2))
     with pytest.raises(ValueError, match="the loss is 3"):
         check_report.versus_ddp(line % (1, 3))
+
+
+@needs_nvcc
+@needs_packages("transformers")
+def test_the_steps_over_tcp(tmp_path):
+    passed, report = _run(Steps(gpus=0).over_tcp()[:2], tmp_path)
+    assert passed, report
+    assert "| a tiny BERT |" in report and "| 65536 | gloo |" in report
+    assert "A lost rank was named" in report
+    with pytest.raises(ValueError, match="was not named"):
+        check_tcp.all_reduce('{"size": 8, "floor": 0, "ours": 1}')
 
 
 def test_collective_benchmark(tmp_path):

@@ -7,6 +7,17 @@
 
 namespace bucketline::cuda {
 
+void take_up_residuals(const Call& call, const Averaging& averaging,
+                       std::span<const kernels::Segment> segments, cudaStream_t stream) {
+  const kernels::CodecStep add{.compression = call.request.compression,
+                               .dtype = call.dtype,
+                               .operands = {.count = 1, .local_at = 0},
+                               .stores = true,
+                               .divisor = averaging.headroom,
+                               .limit = residual_limit(call.request.compression, averaging.ranks)};
+  kernels::run_codec(add, segments, stream);
+}
+
 std::vector<Window> CompressedPayload::windows(const Call& call, int chunks,
                                                const FusionBuffer& fusion) {
   const size_t widest = fusion.bytes / (chunks * kCellElements * size_of(call.dtype));
@@ -28,7 +39,13 @@ CompressedPayload::CompressedPayload(const Call& call, const Window& window, con
       fusion_(fusion),
       cell_map_(call) {
   move(kernels::Direction::kFuse);
-  if (averaging_.in_levels) take_up_residuals();
+  if (!averaging_.in_levels) return;
+  std::vector<kernels::Segment> all;
+  for (int chunk = 0; chunk < window_.chunks; ++chunk) {
+    const auto own = segments(chunk, 0, window_.length(chunk));
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  take_up_residuals(call, averaging_, all, fusion_.stream);
 }
 
 void CompressedPayload::unfuse() const {
@@ -68,23 +85,6 @@ std::vector<kernels::Segment> CompressedPayload::segments(int chunk, size_t skip
          .count = part.bytes / size_of(call_.dtype)});
   });
   return segments;
-}
-
-// Any rank may hold a residual anywhere, from a call that was cut differently.
-void CompressedPayload::take_up_residuals() const {
-  const kernels::CodecStep add{
-      .compression = call_.request.compression,
-      .dtype = call_.dtype,
-      .operands = {.count = 1, .local_at = 0},
-      .stores = true,
-      .divisor = averaging_.headroom,
-      .limit = residual_limit(call_.request.compression, averaging_.ranks)};
-  std::vector<kernels::Segment> all;
-  for (int chunk = 0; chunk < window_.chunks; ++chunk) {
-    const auto own = segments(chunk, 0, window_.length(chunk));
-    all.insert(all.end(), own.begin(), own.end());
-  }
-  kernels::run_codec(add, all, fusion_.stream);
 }
 
 void CompressedPayload::move(kernels::Direction direction) const {

@@ -9,6 +9,12 @@
 
 namespace bucketline::cuda {
 
+// The start of a call with stages within a host: adds the residuals to the tensors, and divides
+// those by the headroom. Any rank may hold a residual anywhere, from a call that was cut
+// differently.
+void take_up_residuals(const Call& call, const Averaging& averaging,
+                       std::span<const kernels::Segment> segments, cudaStream_t stream);
+
 // One window of a vector that travels in cells. The codec's kernels read and write the tensors
 // where they lie, so only those that are not contiguous go through the fusion buffer. With stages
 // within a host all do, since those send whole cells as they lie in memory.
@@ -36,7 +42,6 @@ class CompressedPayload final : public Payload {
   std::byte* room(int chunk, size_t skipped_cells) const;
   std::vector<kernels::Segment> segments(int chunk, size_t skipped_cells, size_t cells) const;
   void move(kernels::Direction direction) const;
-  void take_up_residuals() const;
 
   const Call& call_;
   Averaging averaging_;

@@ -46,6 +46,19 @@ nccl::Op nccl_op(ReduceOp op) {
   return kOps[static_cast<size_t>(op)];
 }
 
+// Of tensors that follow each other without padding.
+std::vector<kernels::Segment> segments_of(const Call& call) {
+  const size_t unit = size_of(call.dtype);
+  std::vector<kernels::Segment> segments;
+  size_t offset = 0;
+  for (const Span& tensor : call.output.spans()) {
+    std::byte* residual = call.residual.address_of(offset, std::min(unit, call.residual.bytes()));
+    segments.push_back({tensor.data, residual, offset / unit, tensor.bytes / unit});
+    offset += tensor.bytes;
+  }
+  return segments;
+}
+
 }  // namespace
 
 Executor::Executor(const Settings& settings, Connection& connection, cudaStream_t stream,
@@ -70,6 +83,21 @@ void Executor::enqueue(const Call& call, bool in_place, peer::Transport* peers,
   } else {
     run_exact(call, choice(), check);
   }
+}
+
+void Executor::run_stage(Call call, const Form& form, Stage stage, peer::Transport* peers,
+                         const WaitCheck& check) {
+  pipeline_.use_peers(peers);
+  // Only the stage between the hosts encodes. The first one sums inputs that are already divided.
+  if (shrinks(call.request.compression, call.dtype)) {
+    if (stage == Stage::kFirst && call.request.half != Half::kSecond) {
+      take_up_residuals(call, Averaging::of(call.request.op, form, shape_), segments_of(call),
+                        stream_);
+    }
+    call.output = SpanList(call.output.spans().front().data, call.bytes());
+    call.request.op = ReduceOp::kSum;
+  }
+  run_exact(call, {&form, settings_.link.largest_block}, check, stage);
 }
 
 bool Executor::leaves_to_nccl(const Call& call) const {
@@ -130,8 +158,9 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
   }
 }
 
-void Executor::run_exact(const Call& call, const Choice& choice, const WaitCheck& check) {
-  const Program& program = program_for(*choice.form, call.request, false);
+void Executor::run_exact(const Call& call, const Choice& choice, const WaitCheck& check,
+                         std::optional<Stage> stage) {
+  const Program& program = program_for(*choice.form, call.request, false, stage);
   const FusionBuffer fusion = fusion_buffer(settings_.scratch_bytes);
   for (const Window& window : FusedCall::windows(call, program.chunks, fusion)) {
     const Slots slots = cut_slots(program, window.width, choice.block_bytes);
@@ -161,12 +190,13 @@ FusionBuffer Executor::fusion_buffer(size_t scratch_bytes) const {
   return {memory_.get() + scratch_bytes, settings_.lane_bytes() - scratch_bytes, stream_};
 }
 
-const Program& Executor::program_for(const Form& form, const Request& request, bool encoded) {
-  const std::tuple key(&form, request.collective, request.root, request.half, encoded);
+const Program& Executor::program_for(const Form& form, const Request& request, bool encoded,
+                                     std::optional<Stage> stage) {
+  const std::tuple key(&form, request.collective, request.root, request.half, encoded, stage);
   auto found = programs_.find(key);
   if (found == programs_.end()) {
     Program program = lower(form, request, settings_.topology,
-                            {.encoded = encoded, .by_peers = pipeline_.peers() != nullptr});
+                            {.encoded = encoded, .by_peers = pipeline_.peers() != nullptr}, stage);
     found = programs_.emplace(key, std::move(program)).first;
   }
   return found->second;

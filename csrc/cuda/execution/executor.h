@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <tuple>
 
@@ -13,6 +14,13 @@
 
 namespace bucketline::cuda {
 
+// Whether the GPU's kernels and schedules can run the call. The host runs any other.
+constexpr bool has_kernels(const Call& call) {
+  const Request& request = call.request;
+  return !is_personalized(request.collective) && !is_bitwise(request.op) &&
+         !(reduces(request.collective) && call.dtype == DType::kBool);
+}
+
 // Turns calls into work on one lane's stream, and never waits for the device.
 class Executor {
  public:
@@ -22,6 +30,10 @@ class Executor {
   // `peers` may be null, and must be the same for all calls. All ranks must agree on `in_place`,
   // which lets NCCL reduce each tensor of an all-reduce where it lies.
   void enqueue(const Call& call, bool in_place, peer::Transport* peers, const WaitCheck& check);
+  // The steps within this host, before or after those that the host runs. The call's tensors
+  // follow each other in memory, and may be overwritten.
+  void run_stage(Call call, const Form& form, Stage stage, peer::Transport* peers,
+                 const WaitCheck& check);
 
   // It holds nothing between calls.
   std::span<std::byte> memory() const { return {memory_.get(), settings_.lane_bytes()}; }
@@ -30,11 +42,13 @@ class Executor {
   bool leaves_to_nccl(const Call& call) const;
   void run_in_place(const Call& call, const WaitCheck& check);
   void run_native(const Call& call, const WaitCheck& check);
-  void run_exact(const Call& call, const Choice& choice, const WaitCheck& check);
+  void run_exact(const Call& call, const Choice& choice, const WaitCheck& check,
+                 std::optional<Stage> stage = {});
   void run_compressed(const Call& call, const Choice& choice, const WaitCheck& check);
 
   FusionBuffer fusion_buffer(size_t scratch_bytes) const;
-  const Program& program_for(const Form& form, const Request& request, bool encoded);
+  const Program& program_for(const Form& form, const Request& request, bool encoded,
+                             std::optional<Stage> stage = {});
   Slots cut_slots(const Program& program, size_t share_bytes, size_t block_bytes,
                   size_t unit_bytes = 1) const;
 
@@ -44,7 +58,8 @@ class Executor {
   cudaStream_t stream_;
   DeviceMemory memory_;  // the scratch, and then the fusion buffer
   Pipeline pipeline_;
-  std::map<std::tuple<const Form*, Collective, int, Half, bool>, Program> programs_;
+  std::map<std::tuple<const Form*, Collective, int, Half, bool, std::optional<Stage>>, Program>
+      programs_;
 };
 
 }  // namespace bucketline::cuda

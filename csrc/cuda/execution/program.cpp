@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "schedule/halves.h"
+#include "schedule/staging.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -118,14 +119,15 @@ std::deque<Region> inboxes_for(int sender, const Program& program) {
 }  // namespace
 
 Program lower(const Form& form, const Request& request, const Topology& topology,
-              MessageOptions options) {
+              MessageOptions options, std::optional<Stage> stage) {
   Program own;
   size_t most_slots = 0;
   size_t most_arena_slots = 0;
   std::vector<std::deque<Region>> inboxes;
   for (Topology each{0, topology.hosts}; each.rank < each.size(); ++each.rank) {
-    const Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
-                                      request.half, each.size());
+    Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
+                                request.half, each.size());
+    if (stage) schedule = stage_of(schedule, *stage);
     Program program = Lowering(schedule, each, options).take();
     most_slots = std::max(most_slots, program.slots);
     most_arena_slots = std::max(most_arena_slots, program.arena_slots);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "base/topology.h"
@@ -57,7 +58,8 @@ struct MessageOptions {
   bool by_peers = false;
 };
 
+// With a `stage`, of that alone.
 Program lower(const Form& form, const Request& request, const Topology& topology,
-              MessageOptions options);
+              MessageOptions options, std::optional<Stage> stage = {});
 
 }  // namespace bucketline::cuda

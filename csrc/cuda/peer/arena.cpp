@@ -9,24 +9,12 @@
 namespace bucketline::cuda::peer {
 namespace {
 
-// Memory is pinned in whole pages, and this is the largest in common use.
-constexpr size_t kPageBytes = size_t{64} << 10U;
-
 struct Offer {
   Handover::Address address;
   cudaIpcMemHandle_t device_slots;
 };
 
 }  // namespace
-
-Arena::View::View(const Descriptor& file, size_t bytes) : mapping(file, bytes) {
-  require_success(cudaHostRegister(mapping.data(), bytes, cudaHostRegisterMapped),
-                  "pin shared memory");
-  pinned.reset(mapping.data());
-  void* address = nullptr;
-  require_success(cudaHostGetDevicePointer(&address, mapping.data(), 0), "map shared memory");
-  on_device = static_cast<std::byte*>(address);
-}
 
 Arena::Arena(SlotKind kind, size_t slot_bytes, Topology topology)
     : kind_(kind),
@@ -79,13 +67,13 @@ void Arena::borrow(const std::vector<std::string>& offers) {
 std::byte* Arena::slots(int owner) const {
   const bool is_own = owner == topology_.rank;
   const View& view = is_own ? own_ : borrowed_.at(owner);
-  if (kind_ == SlotKind::kHost) return view.on_device + counter_bytes_;
+  if (kind_ == SlotKind::kHost) return view.pinned.on_device() + counter_bytes_;
   return is_own ? device_slots_.get() : view.imported.get();
 }
 
 Counters* Arena::counters(int owner, int writer) const {
   const View& view = owner == topology_.rank ? own_ : borrowed_.at(owner);
-  return reinterpret_cast<Counters*>(view.on_device) + writer;
+  return reinterpret_cast<Counters*>(view.pinned.on_device()) + writer;
 }
 
 Counters& Arena::own_counters_on_host(int writer) const {

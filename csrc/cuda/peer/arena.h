@@ -14,7 +14,7 @@
 
 namespace bucketline::cuda::peer {
 
-// What one rank waits on, and one neighbour advances.
+// What one rank waits on, and one neighbour or the host advances.
 struct Counters {
   // The test at set-up takes them through their wrap-around, so that it is tried on every machine.
   static constexpr uint32_t kStart = UINT32_MAX - 7;
@@ -48,20 +48,17 @@ class Arena {
   void await_return() const { handover_.await_return(); }
 
  private:
-  struct Unpin {
-    void operator()(std::byte* memory) const { cudaHostUnregister(memory); }
-  };
   struct Close {
     void operator()(std::byte* memory) const { cudaIpcCloseMemHandle(memory); }
   };
 
   // One rank's memory, as this process sees it.
   struct View {
-    View(const Descriptor& file, size_t bytes);
+    View(const Descriptor& file, size_t bytes)
+        : mapping(file, bytes), pinned(mapping.data(), bytes) {}
 
     Mapping mapping;
-    std::unique_ptr<std::byte, Unpin> pinned;
-    std::byte* on_device = nullptr;
+    PinnedMemory pinned;
     std::unique_ptr<std::byte, Close> imported;
   };
 

@@ -49,6 +49,7 @@ class Backend(versions.TorchBackend):  # type: ignore[misc]
             dist.ProcessGroup(store, rank, self._size),
             lanes=1,
             transport="auto",
+            gpu_network="tcp",
             timeout=_options.check_timeout(timeout),
             job_ranks=job_ranks,
             relay=_RELAY,

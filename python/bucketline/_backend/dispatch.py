@@ -20,13 +20,14 @@ from bucketline._backend.collectives import NAME, STARTED
 from bucketline._backend.work import Work
 from bucketline._comm.tracers import is_recording
 
+DEVICES = ("cpu", "cuda")
 _POSITIONAL_EXTRAS = ("output_split_sizes", "input_split_sizes", "src", "dst", "tag")
 
 
 def call(group: Any, method: str, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """`group` has torch's own `method`, and our `backend`."""
     for tensor in filter(torch.is_tensor, tree_leaves(values[:1])):
-        if not (tensor.is_cpu or tensor.is_meta or isinstance(tensor, FakeTensor)):
+        if tensor.device.type not in (*DEVICES, "meta") and not isinstance(tensor, FakeTensor):
             refuse_device(tensor.device)
         if method != "send" and (tensor.is_neg() or tensor.is_conj()):
             raise ValueError("torch would write to a copy; call resolve_neg() or resolve_conj()")
@@ -50,9 +51,8 @@ def call(group: Any, method: str, values: tuple[Any, ...], named: dict[str, Any]
 
 def refuse_device(device: object) -> NoReturn:
     raise RuntimeError(
-        f"the {NAME} backend serves CPU tensors only; got {device}. One group can have a second "
-        f'backend from torch 2.14, as in "cpu:{NAME},cuda:nccl". On any version, initialise torch '
-        f'with "nccl", and call new_group(backend="{NAME}") for the CPU tensors'
+        f"the {NAME} backend serves CPU and CUDA tensors only; got {device}. Make a group with "
+        "that device's own backend for them"
     )
 
 

@@ -1,8 +1,10 @@
 """The ProcessGroup that torch.distributed gets."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -31,7 +33,8 @@ class _Shell(dist.ProcessGroup):
         super().__init__(backend.context.rank, backend.context.world_size)  # type: ignore[call-arg]
         self.backend = backend
         inner = backend if versions.HAS_PYTHON_BACKENDS else None
-        self._register_backend(torch.device("cpu"), _CUSTOM, inner)
+        for kind in dispatch.DEVICES:
+            self._register_backend(torch.device(kind), _CUSTOM, inner)
         self._set_default_backend(_CUSTOM)
 
     @versions.untraced
@@ -62,10 +65,15 @@ class Group(_Shell):
         super().__init__(backend)
         self._twin = _Shell(backend)  # our own inherited methods would call the overrides again
         self.context = backend.context
+        self.context.gpu.check_use = partial(_refuse_other_backends_gpu, weakref.ref(self))
         vars(self).update({name: getattr(backend, name) for name in _AS_IN_BACKEND})
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self if torch.device(device).type == "cpu" else dispatch.refuse_device(device)
+        return (
+            self
+            if torch.device(device).type in dispatch.DEVICES
+            else dispatch.refuse_device(device)
+        )
 
     get_backend = _get_backend
 
@@ -102,11 +110,21 @@ class Group(_Shell):
         return f"<{NAME} process group: rank {self.rank()} of {self.size()}>"
 
 
+def _refuse_other_backends_gpu(group: Callable[[], Any]) -> None:
+    """Before 2.14, torch drops the second backend of a group without a word."""
+    asked = dist.distributed_c10d._world.pg_backend_config.get(group(), "")
+    if "cuda:" in asked and f"cuda:{NAME}" not in asked:
+        raise RuntimeError(
+            f'"{asked}" works from torch 2.14. Before that, initialise torch with the CUDA '
+            f'backend, and call new_group(backend="{NAME}") for the CPU tensors'
+        )
+
+
 def _are_plain(values: Sequence[Any]) -> bool:
     """Whether torch would have nothing to convert or unwrap."""
     for value in values:
         if type(value) in _PLAIN_TENSORS:
-            if not value.is_cpu:
+            if not (value.is_cpu or value.is_cuda):
                 return False
         elif type(value) is not int and not (type(value) is list and _are_plain(value)):
             return False

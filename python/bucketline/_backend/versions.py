@@ -48,7 +48,7 @@ def has_other_backends(description: Any) -> bool:
     if not HAS_PYTHON_BACKENDS:
         return False
     if torch.device("cpu") in description.process_group._device_types:
-        raise ValueError('Bucketline is a backend for CPU tensors; write "cpu:bucketline"')
+        raise ValueError('Bucketline must serve the CPU tensors too; write just "bucketline"')
     return bool(description.process_group.name() != "custom")
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from bucketline import _core
 from bucketline._backend.versions import CallbackWork, untraced
-from bucketline._comm.completer import is_in_callback
+from bucketline._comm.completer import future_on_gpu, is_in_callback
 from bucketline._comm.context import Context
 from bucketline._errors import Error
 
@@ -95,6 +95,8 @@ class Work(dist.Work):
 
     @untraced
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        if self._future is None and any(map(_core.is_on_gpu, self._parts)):
+            self._future = future_on_gpu(self._parts, self._results())
         if self._future is None:
             # DDP's C++ takes the value of `set_exception` for tensors and crashes. It understands
             # the failure of a callback.

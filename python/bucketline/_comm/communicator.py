@@ -35,6 +35,7 @@ class Communicator:
         lanes: int = 2,
         transport: str = "auto",
         gpu_transport: str = "auto",
+        gpu_network: str = "auto",
         lossless: bool | str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
@@ -45,6 +46,7 @@ class Communicator:
             gpu_transport=_options.check_choice(
                 "gpu_transport", gpu_transport, _options.GPU_TRANSPORTS
             ),
+            gpu_network=_options.check_choice("gpu_network", gpu_network, _options.GPU_NETWORKS),
             lossless=_options.check_lossless(lossless),
             timeout=None if timeout is None else _options.check_timeout(timeout),
         )

@@ -4,12 +4,14 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from bucketline import _core
+from bucketline import _core, _streams
 from bucketline._errors import Error
 
 _log = logging.getLogger("bucketline")
@@ -63,6 +65,8 @@ class Completer:
     def future_of(
         self, work: _core.Work, tensors: list[torch.Tensor]
     ) -> "torch.futures.Future[list[torch.Tensor]]":
+        if _core.is_on_gpu(work):
+            return future_on_gpu([work], tensors)
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         self.when_done(work, partial(_settle, future, tensors))
         return future
@@ -98,6 +102,20 @@ class Completer:
             if clock is not None and used == (used := time.clock_gettime_ns(clock)):
                 self._start_server()
             self._servers[-1].join(_LONGEST_SLEEP)
+
+
+def future_on_gpu(works: Sequence[_core.Work], results: list[Any]) -> "torch.futures.Future[Any]":
+    """As with NCCL, it is done at once, and makes the stream of whoever uses it wait instead."""
+    device = next((each.device for each in tree_leaves(results)), None)
+    if device is None:
+        (empty := torch.futures.Future[Any]()).set_result(results)
+        return empty
+    future = torch.futures.Future[Any](devices=_streams.devices_of_future(device))
+    with _streams.using(type(_streams.current(device))(device)):
+        for work in works:
+            work.wait()
+        future.set_result(results)
+    return future
 
 
 def is_in_callback() -> bool:

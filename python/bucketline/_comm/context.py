@@ -41,6 +41,7 @@ class Context:
         transport: str,
         timeout: float | None,
         gpu_transport: str = "auto",
+        gpu_network: str = "auto",
         lossless: bool | str = "auto",
         agree_on: Mapping[str, object] = {},
         job_ranks: Sequence[int] = (),
@@ -56,7 +57,7 @@ class Context:
             transport=transport,
             lossless=lossless,
             timeout=self.timeout,
-            settings={**agree_on, "gpu_transport": gpu_transport},
+            settings={**agree_on, "gpu_transport": gpu_transport, "gpu_network": gpu_network},
             job_ranks=job_ranks,
         )
         self.hosts = tuple(location.host for location in self.locations)
@@ -66,6 +67,7 @@ class Context:
             self.hosts,
             lanes,
             gpu_transport,
+            gpu_network,
             self.timeout,
             lambda own: weak.exchange(own),
         )

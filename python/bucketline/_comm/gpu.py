@@ -83,8 +83,10 @@ class Gpu:
     hosts: tuple[int, ...]
     lanes: int
     transport: str
+    network: str
     timeout: float
     exchange: Callable[[str], list[str]]
+    check_use: Callable[[], None] = lambda: None  # may refuse the first CUDA tensor
     is_open: bool = False
     orders_launches: bool = False  # whether several lanes are safe together
     # All ranks agree on these three once a lane has connected, which a lone rank's never does.
@@ -95,8 +97,14 @@ class Gpu:
     # `make gpu-check` turns it off, to run host slots on GPUs that could do without.
     tries_device_slots: ClassVar[bool] = True
 
-    def open(self, device: int, supervisor: object) -> object:
+    @property
+    def is_over_tcp(self) -> bool:
+        """Whether our own channels connect the hosts. "auto" is NCCL until they have met a GPU."""
+        return self.network == "tcp" and len(set(self.hosts)) > 1
+
+    def open(self, device: int, host: object) -> object:
         """Returns what the dispatcher hands its CUDA calls to."""
+        self.check_use()
         if not is_built():
             raise Error(
                 "this Bucketline was built without CUDA. Put nvcc 12 or later on PATH, and in the "
@@ -108,7 +116,7 @@ class Gpu:
         if problem := _driver_problem(_cuda.driver_version(), _cuda.CUDA_VERSION):
             raise Error(problem)
         nccl = _nccl_version()
-        if nccl and nccl < _OLDEST_TRUSTED_NCCL:
+        if nccl and not self.is_over_tcp and nccl < _OLDEST_TRUSTED_NCCL:
             warnings.warn(
                 f"NCCL {_dotted(nccl)} can hang when a job fails; Bucketline is made for "
                 f"{_dotted(_OLDEST_TRUSTED_NCCL)} or later, which torch's own builds bring",
@@ -120,13 +128,14 @@ class Gpu:
             torch.cuda.empty_cache()
         self.is_open = True
         return _cuda.open_path(
-            supervisor=supervisor,
+            host=host,
             rank=self.rank,
             hosts=self.hosts,
             lanes=self.lanes,
             timeout=self.timeout,
             device=device,
             transport=self.transport,
+            over_tcp=self.is_over_tcp,
             tries_device_slots=self.tries_device_slots,
             nccl_path=_packaged_nccl(),
             nccl_host=os.environ.get("NCCL_HOSTID", ""),
@@ -137,7 +146,7 @@ class Gpu:
         )
 
     def _note_path(self, path: str, nccl_serves: bool, setbacks: str) -> None:
-        self.path, self.nccl_serves = path, nccl_serves
+        self.path, self.nccl_serves = path, nccl_serves and not self.is_over_tcp
         self.orders_launches |= not nccl_serves
         if setbacks:
             self.setbacks = setbacks

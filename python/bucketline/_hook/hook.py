@@ -45,18 +45,23 @@ class Hook:
         self, module: DdpModule, settings: Settings, process_group: dist.ProcessGroup | None
     ) -> None:
         most = settings.most_lanes if settings.asks_for_lanes or not module.is_on_gpu else 1
-        # Stale gradients keep the plan's lanes busy, so control messages get one of their own.
-        lanes = min(most, _options.MAX_LANES - settings.staleness)
+        # Control messages get a lane of their own where they would queue behind stale gradients,
+        # or behind gradients that a GPU has yet to produce.
+        for_control = int(
+            settings.staleness or (module.is_on_gpu and settings.gpu_network == "tcp")
+        )
+        lanes = min(most, _options.MAX_LANES - for_control)
         self.context = context = Context(
             process_group or module.process_group,
-            lanes=lanes + settings.staleness,
+            lanes=lanes + for_control,
             transport=settings.transport,
             gpu_transport=settings.gpu_transport,
+            gpu_network=settings.gpu_network,
             lossless=settings.lossless,
             timeout=settings.timeout,
             agree_on=settings.to_agree_on(),
         )
-        control = Control(context, lanes if settings.staleness else 0)
+        control = Control(context, lanes if for_control else 0)
         # A rank that has joined before its first forward pass learns these from the others.
         own = [module.divides_by_active_ranks(), sum(each.nbytes for each in module.dense)]
         divides_by_active, gradient_bytes = control.combine(own, "max")

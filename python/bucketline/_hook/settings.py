@@ -31,6 +31,7 @@ class Settings:
     transport: str
     timeout: float | None  # None follows the process group
     gpu_transport: str = "auto"
+    gpu_network: str = "auto"
     overlap_forward: bool = False
     lossless: bool | str = "auto"
 
@@ -58,6 +59,9 @@ class Settings:
             lanes=_check_lanes(given["lanes"]),
             transport=_options.check_choice("transport", given["transport"], _options.TRANSPORTS),
             timeout=None if given["timeout"] is None else _options.check_timeout(given["timeout"]),
+            gpu_network=_options.check_choice(
+                "gpu_network", given["gpu_network"], _options.GPU_NETWORKS
+            ),
             gpu_transport=_options.check_choice(
                 "gpu_transport", given["gpu_transport"], _options.GPU_TRANSPORTS
             ),

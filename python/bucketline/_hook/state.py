@@ -63,6 +63,7 @@ class HookState:
         lanes: int | None = None,
         transport: str = "auto",
         gpu_transport: str = "auto",
+        gpu_network: str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name != "self"}

@@ -152,6 +152,10 @@ bool Machine::await_device(Lock& lock, const std::string& what, int index) {
   });
 }
 
+bool Machine::is_idle() const {
+  return std::ranges::all_of(streams_, [](const auto& stream) { return stream->queue.empty(); });
+}
+
 std::string Machine::describe_pending() const {
   std::string pending;
   for (const auto& stream : streams_) {

@@ -106,6 +106,7 @@ class Machine {
   bool await_room(Lock& lock, cudaStream_t stream);
   bool await_device(Lock& lock, const std::string& what, int index = current_index());
 
+  bool is_idle() const;
   std::string describe_pending() const;
   void reset(const Policy& fresh);
   void finish();

@@ -175,6 +175,7 @@ cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags) {
   auto lock = machine().enter();
   if (machine().fails()) return kInjected;
   if (!machine().await_device(lock, "cudaHostRegister")) return cudaErrorUnknown;
+  if (!machine().current().hardware.can_pin) return cudaErrorMemoryAllocation;
   if (flags != cudaHostRegisterMapped) return misuse("only mapped host memory is modelled");
   if (block_around(memory, bytes) != nullptr) return misuse("memory was registered twice");
   blocks()[static_cast<std::byte*>(memory)] = {.bytes = bytes, .is_on_host = true};

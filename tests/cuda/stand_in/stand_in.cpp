@@ -30,6 +30,12 @@ void finish() {
   machine().finish();
 }
 
+void await_and_finish() {
+  auto lock = machine().lock();
+  machine().await(lock, "the end", [] { return machine().is_idle(); });
+  machine().finish();
+}
+
 void fail_call(int device, size_t calls_from_now) {
   const auto lock = machine().lock();
   Device& target = machine().device(device);

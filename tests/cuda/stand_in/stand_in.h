@@ -48,6 +48,7 @@ struct Hardware {
   std::optional<int> same_gpu_as = std::nullopt;
   bool has_stream_values = true;
   bool has_peer_access = true;
+  bool can_pin = true;
   // Its copies into another GPU vanish without an error, from the one with this number on.
   size_t loses_peer_writes_from = SIZE_MAX;
   // So does all that its streams write to counters.
@@ -93,6 +94,8 @@ size_t live_objects();
 // Runs all that can run. Throws if a rule of CUDA or NCCL was broken, or if work is left, which is
 // a deadlock.
 void finish();
+// The same after waiting, as it must where a host's thread advances a counter.
+void await_and_finish();
 
 // These count from the device's tally, where 0 is its next.
 void fail_call(int device, size_t calls_from_now);

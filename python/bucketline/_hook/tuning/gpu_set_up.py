@@ -19,6 +19,8 @@ def prepare_gpu(
 ) -> None:
     """NCCL chooses its algorithm by size, and allocates the buffers of each at its first use."""
     context, size = control.context, min(max(gradient_bytes, _FEWEST_BYTES), _MOST_BYTES)
+    if context.gpu.is_over_tcp:
+        size = _FEWEST_BYTES  # our own channels take all their memory at the first call
     scratch = torch.zeros(size // 4, dtype=torch.float32, device=device)
     # Asked of a copy, since torch's switch for determinism counts as of the first backward pass.
     algorithm = dataclasses.replace(settings).only_algorithm(context.hosts) or "auto"
@@ -32,7 +34,7 @@ def prepare_gpu(
             count //= 16
 
     run_each_size(algorithm)
-    if algorithm == "auto" and context.gpu.path != "nccl":
+    if algorithm == "auto" and context.gpu.path != "nccl" and not context.gpu.is_over_tcp:
         # The probe compares these two with the other algorithms of the peer transport.
         if _options.has_levels(context.world_size, len(set(context.hosts))):
             context.run("all_reduce", scratch, algorithm="hierarchical")

@@ -41,7 +41,8 @@ class Profiler:
         self._module, self._settings, self._context = module, settings, context
         self._recorder, self._comparison = recorder, comparison
         self._packed: dict[int, int] = {}  # by parameter id, since the last profile
-        self._may_pack = not module.is_on_gpu and settings.lossless is not False
+        self._uses_own_channels = not module.is_on_gpu or context.gpu.is_over_tcp
+        self._may_pack = self._uses_own_channels and settings.lossless is not False
         self.device_kind = _streams.kind_of(module.device)
         hosts = len(set(context.hosts))
         # As a Network counts them: only if some have several ranks.
@@ -65,8 +66,10 @@ class Profiler:
         context = self._context
         if only := self._settings.only_algorithm(context.hosts):
             return [only]
-        if self._module.is_on_gpu:
+        if not self._uses_own_channels:
             return ["auto"]
+        if self._module.is_on_gpu and self.hosts:
+            return ["hierarchical"]  # any other would copy all gradients to every rank's host
         favourite = context.favourite_algorithm(min(workload.bytes, _LARGE_GROUP))
         # The core assumes a low latency. Where that is wrong, `direct` wins by its two hops.
         return [favourite] if favourite in ("direct", "hierarchical") else [favourite, "direct"]
