@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import itertools
+import types
 
 import torch
 
@@ -10,6 +12,10 @@ from cuda_build import PROGRAMS, built
 
 _NOT_READY = 600
 _HANDLE = ctypes.c_void_p
+_TURNS = itertools.cycle(range(8))  # torch hands out pooled streams too
+
+graph = types.SimpleNamespace(default_capture_stream=None)
+pool_ids = [(0, 0)]  # of the allocator's segments
 
 
 @functools.cache
@@ -58,13 +64,21 @@ class Event:
         return milliseconds.value
 
 
+@functools.cache
+def _pooled_stream(number):
+    _call("cudaStreamCreate", ctypes.byref(handle := _HANDLE()))
+    return handle
+
+
 class Stream:
     device = torch.device("cpu")
 
-    def __init__(self, device=None, handle=None):
-        self.handle = _HANDLE(handle)
-        if handle is None:
-            _call("cudaStreamCreate", ctypes.byref(self.handle))
+    def __init__(self, device=None, priority=0, handle=None):
+        self.handle = _pooled_stream(next(_TURNS)) if handle is None else _HANDLE(handle)
+
+    @staticmethod
+    def priority_range():
+        return 0, 0
 
     def __eq__(self, other):
         return isinstance(other, Stream) and self.handle.value == other.handle.value
@@ -87,11 +101,34 @@ def current_stream(device=None):
     return Stream(handle=controls().stand_in_current_stream())
 
 
+default_stream = functools.cache(current_stream)
+
+
+def set_stream(chosen):
+    controls().stand_in_use_stream(chosen.handle)
+
+
+def is_current_stream_capturing():
+    return False
+
+
+def get_allocator_backend():
+    return "native"
+
+
+def memory_stats_as_nested_dict(device):
+    return {"num_device_alloc": len(pool_ids)}
+
+
+def memory_snapshot(include_traces):
+    return [{"segment_pool_id": each} for each in pool_ids]
+
+
 @contextlib.contextmanager
 def stream(chosen):
     before = current_stream()
-    controls().stand_in_use_stream(chosen.handle)
+    set_stream(chosen)
     try:
         yield
     finally:
-        controls().stand_in_use_stream(before.handle)
+        set_stream(before)

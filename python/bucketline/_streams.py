@@ -1,6 +1,7 @@
 """All use of torch's CUDA streams and events. The tests run it over a stand-in for CUDA."""
 
 import contextlib
+import functools
 from typing import TypeAlias
 
 import torch
@@ -10,6 +11,7 @@ Stream: TypeAlias = cuda.Stream
 Event: TypeAlias = cuda.Event
 
 _GPU = "cuda"
+_STREAMS_IN_A_POOL = 32
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -25,8 +27,47 @@ def current(device: torch.device) -> Stream:
     return cuda.current_stream(device)
 
 
+def new(device: torch.device, priority: int = 0) -> Stream:
+    return cuda.Stream(device, priority)
+
+
 def using(stream: Stream) -> contextlib.AbstractContextManager[None]:
     return cuda.stream(stream)
+
+
+def switch_to(stream: Stream) -> None:
+    """For this thread, which also takes the stream's device."""
+    cuda.set_stream(stream)
+
+
+@functools.cache
+def all_of(device: torch.device) -> frozenset[Stream]:
+    """Torch hands out its streams in turn, from a fixed pool for each priority."""
+    default = cuda.default_stream(device)
+    least, greatest = default.priority_range()
+    priorities = [*range(greatest, least + 1)] * _STREAMS_IN_A_POOL
+    return frozenset([default, *(new(device, each) for each in priorities)])
+
+
+def is_capturing() -> bool:
+    return cuda.is_current_stream_capturing()
+
+
+def has_captured_graph(device: torch.device) -> bool:
+    """A capture uses torch's stream for captures, or else shows by its private memory pool."""
+    if cuda.graph.default_capture_stream is not None:
+        return True
+    is_native = cuda.get_allocator_backend() == "native"  # the others keep no record
+    return is_native and _has_private_pool(
+        cuda.memory_stats_as_nested_dict(device)["num_device_alloc"]
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _has_private_pool(allocations: int) -> bool:
+    """A snapshot is slow, and shows a new pool only once there are more `allocations`."""
+    segments = cuda.memory_snapshot(include_traces=False)
+    return any(any(each["segment_pool_id"]) for each in segments)
 
 
 def mark(device: torch.device) -> Event:

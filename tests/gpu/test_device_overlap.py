@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import pytest
 import torch
 from on_device import (
     assert_host_runs_ahead,
@@ -74,27 +75,49 @@ def _scaled_and_fused(device):
     _like_stock(device, run)
 
 
-def _each_reader_follows_the_update(device):
-    """One stream sets a group's update off, and another then reads that group's other tensor."""
+def _each_stream_follows_the_update(device):
+    """A stream has synchronized with the step, and reads once another has taken the locks off."""
     if not _streams.is_gpu(device):
         return
     ddp, backend = deferring(seeded(Mlp).to(device), shares=(1,)), streams_of(device)
     usual_loop(ddp, loss=functools.partial(_loss, device))
-    side, layer = backend.Stream(), ddp.module.last
-    layer.weight.sum()
-    assert pending(ddp) == 4
-    kind = type(side)
+    sides, kind = {backend.Stream(priority=-at) for at in (0, 1) for _ in range(70)}, backend.Stream
     watching = mock.patch.object(kind, "wait_event", autospec=True, side_effect=kind.wait_event)
-    with watching as wait, backend.stream(side):
-        layer.bias.sum()
-    assert [each.args[0] for each in wait.call_args_list] == [side]
+    with watching as wait:
+        ddp.module.last.weight.sum()
+    assert pending(ddp) == 4
+    assert sides <= {each.args[0] for each in wait.call_args_list}
+    bucketline.state_of(ddp).close()
+
+
+def _beside_a_graph(device):
+    """Last, since the process defers nothing afterwards."""
+    if not _streams.is_gpu(device):
+        return
+    ddp, backend = deferring(seeded(Mlp).to(device), shares=(1,)), streams_of(device)
+    usual_loop(ddp, loss=functools.partial(_loss, device))
+    weight, capturing = ddp.module.last.weight, mock.patch.object(_streams, "is_capturing")
+    with capturing, pytest.raises(RuntimeError, match=r"CUDA graph.*flush\(\) first"):
+        weight.sum()
+    bucketline.state_of(ddp).flush()
+    if device.type == "cuda":
+        with backend.graph(graph := backend.CUDAGraph(), stream=backend.Stream()):
+            seen = weight.detach().clone()
+    else:
+        backend.pool_ids.append((1, 0))
+    usual_loop(ddp, loss=functools.partial(_loss, device))
+    assert not pending(ddp)
+    assert "a CUDA graph" in str(bucketline.state_of(ddp).report())
+    if device.type == "cuda":
+        graph.replay()
+        assert torch.equal(seen, weight)
     bucketline.state_of(ddp).close()
 
 
 @each_device_and_size_or_stand_in
 def test_deferred_updates_train_like_stock_ddp(kind, world_size):
     bodies = (_plain, _on_a_side_stream, _read_from_another_stream, _scaled_and_fused)
-    run_on(kind, world_size, *bodies, _each_reader_follows_the_update)
+    run_on(kind, world_size, *bodies, _each_stream_follows_the_update, _beside_a_graph)
 
 
 def _runs_ahead(device):

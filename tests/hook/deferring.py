@@ -68,10 +68,14 @@ def deferring(model, way="wrap", ddp=(), shares=(0, 1, 0.5, 1, 1), **options):
         return hooked(model, way, ddp, plan=plan, overlap_forward=True, **options)
 
 
+def _updates(delivery):
+    return sum(len(group.updating) for group in delivery._step.groups)
+
+
 def pending(ddp):
     """How many parameters' updates are deferred now. Asking forces none."""
     hook = bucketline.state_of(ddp)._hook
-    return hook._delivery._step.updates if hook else 0
+    return _updates(hook._delivery) if hook else 0
 
 
 @contextlib.contextmanager
@@ -80,7 +84,7 @@ def counting_deferred_steps():
     counts, begin = [], Deferred.begin_forward
 
     def counting(delivery, **options):
-        counts.append(delivery._step.updates)
+        counts.append(_updates(delivery))
         begin(delivery, **options)
 
     with mock.patch.object(Deferred, "begin_forward", counting):

@@ -48,7 +48,7 @@ class LateAverage(Locks):
             return
         buffers = [each.clone() for each in model.buffers()]  # the forward pass changes them
         self._model = SimpleNamespace(parameters=model.parameters, buffers=lambda: buffers)
-        self.lock(*self._average.parameters(), *self._average.buffers())
+        self.lock([*self._average.parameters(), *self._average.buffers()])
 
     def _on_train_batch_end(self, *arguments: Any) -> None:
         self.catch_up()

@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+import time
 from unittest import mock
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn, optim
 from torch._dynamo.testing import CompileCounter
 from torch.nn.parallel import DistributedDataParallel
 
+from bucketline._hook.delivery.deferred.step import PendingStep
 from hook.deferring import STEPS, deferring, like_stock, pending, usual_loop
 from hook.harness import Mlp, assert_close, batch, loss_of, seeded, weights
 from ranks import run_ranks
@@ -70,7 +72,24 @@ def _one_optimizer_for_two_modules():
     assert_close(*results)
 
 
+def _updating_beside_the_forward_pass():
+    """The first layer waits for the others' updates, which no read sets off."""
+    ddp = deferring(seeded(Mlp), shares=(1,))
+    usual_loop(ddp)
+
+    def wait(*_):
+        deadline = time.monotonic() + 60
+        while pending(ddp):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    assert pending(ddp) == 6
+    ddp.module.first.register_forward_pre_hook(wait)
+    loss_of(ddp, 0)
+
+
 def _loops():
+    _updating_beside_the_forward_pass()
     for run in (_by_hand, _resumed, _averaging):
         _wholly_deferred(run)
     _one_optimizer_for_two_modules()
@@ -99,6 +118,7 @@ def _its_forward(block, backend):
     return block
 
 
+@mock.patch.object(PendingStep, "settle_in_background", lambda _: None)
 def _compiled_blocks():
     for compile_block in (torch.compile, _in_place, _its_forward):
         torch.compiler.reset()

@@ -1,15 +1,21 @@
-"""What the locks and the use counts rely on in torch. These fail on a torch that changes it."""
+"""What deferring relies on in torch. These fail on a torch that changes it."""
 
 import copy
+import io
+import mmap
 import pickle
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import to_dlpack
 
-from bucketline._hook.delivery.deferred import aliases
+from bucketline._hook.delivery.deferred import aliases, torch_internals
 from bucketline._hook.delivery.deferred.locks import METADATA, Locks
+from bucketline._hook.delivery.deferred.placeholder import Placeholder
 
 SCRIPT = torch._C.CompilationUnit("""
 def first(weights: List[Tensor]):
@@ -22,11 +28,11 @@ class _Counting(Locks):
 
     def before_use(self, locked):
         self.uses += 1
-        self.unlock(locked)
+        self.unlock([locked])
 
 
 def _locked(value):
-    (owner := _Counting()).lock(value)
+    (owner := _Counting()).lock([value])
     return owner
 
 
@@ -121,6 +127,59 @@ def test_what_is_detached_has_the_same_lock_and_then_its_usual_class():
 )
 def test_use_counts_show_each_holder(hold):
     usual, tensor = aliases._measured(False, False, False).tensor, torch.ones(3)
-    assert not aliases.is_aliased(tensor, tensor.untyped_storage(), usual)
+    assert aliases.are_aliased([tensor], [usual]) == [False]
     holder = hold(tensor)
-    assert aliases.is_aliased(tensor, tensor.untyped_storage(), usual), holder
+    assert aliases.are_aliased([tensor], [usual]) == [True], holder
+
+
+def test_borrowed_memory_counts_as_an_alias_unless_it_is_a_private_copy_of_a_file(tmp_path):
+    usual = aliases._measured(False, False, False).tensor
+    torch.save(torch.ones(4), file := io.BytesIO())
+    (path := tmp_path / "weights").write_bytes(bytes(16))
+    (once_viewed := torch.ones(4)).numpy()
+
+    def mapped(access):
+        with path.open("r+b") as opened:
+            memory = mmap.mmap(opened.fileno(), 0, access=access)
+        return torch.frombuffer(memory, dtype=torch.float32)
+
+    own = [torch.load(io.BytesIO(file.getvalue())), once_viewed, mapped(mmap.ACCESS_COPY)]
+    borrowed = [torch.from_numpy(np.ones(4)), torch.from_dlpack(np.ones(4))]
+    borrowed.append(mapped(mmap.ACCESS_WRITE))
+    addresses = [each.data_ptr() for each in own]
+    assert aliases.are_aliased(own + borrowed, [usual] * 6) == [False] * 3 + [True] * 3
+    assert [each.add_(1).data_ptr() for each in own] == addresses
+
+
+def _placeholder():
+    """Its source does nothing but count the waits."""
+    parameter, source = nn.Parameter(torch.zeros(2, 3)), mock.Mock()
+    parameter.grad = torch.ones(2, 3)
+    with torch_internals.without_torch_functions():
+        Placeholder.install(parameter, Placeholder.templates([parameter])[0], source, 0)
+    return parameter, source
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda gradient: torch.from_dlpack(to_dlpack(gradient)).clone(),
+        lambda gradient: (setattr(other := torch.zeros(1), "data", gradient), other.clone()),
+    ],
+)
+def test_the_pointer_of_a_placeholder_is_refused(read):
+    with pytest.raises(RuntimeError, match=r"pass its detach|incompatible tensor type"):
+        read(_placeholder()[0].grad)
+
+
+def test_torchs_clipping_takes_placeholders_as_one_list_and_does_not_wait():
+    parameter, source = _placeholder()
+    source.norms_of.return_value = [torch.tensor(3.0)] * 2
+    assert nn.utils.clip_grad_norm_([parameter] * 2, 1.0) == pytest.approx(18**0.5)
+    assert [each[0] for each in source.method_calls] == ["norms_of", "change"]
+
+
+def test_step_hooks_of_both_kinds_are_seen():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    with register_optimizer_step_pre_hook(print), optimizer.register_step_pre_hook(repr):
+        assert torch_internals.step_pre_hooks(optimizer)[-2:] == [print, repr]

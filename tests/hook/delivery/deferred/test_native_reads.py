@@ -31,7 +31,7 @@ double size_first(at::Tensor t) { int n = t.size(0); return t.data_ptr<float>()[
 double pointer_only(at::Tensor t) { return t.const_data_ptr<float>()[0]; }
 double untyped(at::Tensor t) { return *static_cast<const float*>(t.const_data_ptr()); }
 """
-NO_MEMORY = r"flush\(\) first|data is not allocated"
+NO_MEMORY = r"flush\(\) first|data is not allocated|incompatible tensor type"
 
 
 def _moved(tensor):
@@ -69,6 +69,9 @@ def _or_after_the_cure(ddp, read, gradient):
     except RuntimeError as error:
         if not re.search(NO_MEMORY, str(error)):
             raise
+        # Torch's builds without CUDA never let `x.data` take a placeholder.
+        if "incompatible" in str(error):
+            return read(gradient.detach())
     bucketline.state_of(ddp).flush()
     return read(gradient)
 

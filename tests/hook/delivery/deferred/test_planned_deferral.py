@@ -21,8 +21,8 @@ from ranks import run_ranks
 
 
 class _Slow(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(8, 64), *(nn.Linear(64, 64) for _ in range(4)))
+    def __init__(self, inputs=8):
+        super().__init__(nn.Linear(inputs, 64), *(nn.Linear(64, 64) for _ in range(4)))
 
     def forward(self, x):
         for layer in self:
@@ -72,6 +72,18 @@ def _planning(folder):
     assert "off, because the saved plan defers nothing" in _report(plain)
 
 
+def _planning_two_modules():
+    """Only the one that the forward pass needs first defers, since they share the link."""
+    with on_network(link_network(2, Link.of(0.01, 25), 1)):
+        both = nn.Sequential(
+            hooked(seeded(_Slow), overlap_forward=True),
+            hooked(seeded(lambda: _Slow(64)), overlap_forward=True),
+        )
+        usual_loop(both)
+    assert [bool(pending(each)) for each in both] == [True, False]
+    assert "the link is kept free" in _report(both[1])
+
+
 def _forcing_waits():
     ddp = deferring(seeded(Mlp), shares=(1,))
     optimizer = sgd(ddp.parameters())
@@ -99,12 +111,14 @@ def _memory():
     groups = bucketline.state_of(ddp)._hook._delivery._step.groups
     assert groups
     assert all(group.is_pending for group in groups)
-    for each in (each for group in groups for each in group.members.values()):
-        assert each.received.data_ptr() == each.parameter.grad.data_ptr()
+    for group in groups:
+        for parameter, received in zip(group.parameters, group.received, strict=True):
+            assert received.data_ptr() == parameter.grad.data_ptr()
 
 
 def _all(folder):
     _planning(folder)
+    _planning_two_modules()
     _forcing_waits()
     _memory()
 

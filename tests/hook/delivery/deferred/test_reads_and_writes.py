@@ -312,7 +312,15 @@ def _keeping_gradients(ddp, view):
     return seen
 
 
+def _made_from_numpy(ddp):
+    """No use count shows the array."""
+    array = ddp.module.middle.weight.detach().numpy().copy()
+    ddp.module.middle.weight.data = torch.from_numpy(array)
+    return usual_loop(ddp, after_step=lambda *_: torch.tensor(array))
+
+
 def _aliases():
+    like_stock(_made_from_numpy, Mlp, shares=(1,))
     for make in ALIASES:
         # The first layer's update still waits, since no alias shows it.
         like_stock(functools.partial(_keeping, make_alias=make), Mlp, shares=(1,), deferred_steps=4)

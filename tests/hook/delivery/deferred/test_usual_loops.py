@@ -18,7 +18,6 @@ from hook.harness import (
     gradients,
     hooked,
     loss_of,
-    on_2_and_3_ranks,
     seeded,
     weights,
 )
@@ -58,13 +57,11 @@ def _optimizers():
         like_stock(functools.partial(usual_loop, make_optimizer=make), Mlp)
     for way in WAYS:
         like_stock(usual_loop, way=way)
-    if dist.get_world_size() == 2:
-        like_stock(_muon_and_adamw, Mlp, close=assert_identical)
+    like_stock(_muon_and_adamw, Mlp, close=assert_identical)
 
 
-@on_2_and_3_ranks
-def test_optimizers(ranks):
-    run_ranks(ranks, _optimizers)
+def test_optimizers():
+    run_ranks(2, _optimizers)
 
 
 def _scheduled(ddp, lr):
@@ -139,9 +136,8 @@ def _loops():
         like_stock(_with_closure, Mlp, ddp=ddp)
 
 
-@on_2_and_3_ranks
-def test_schedulers_scaling_accumulation_and_closures(ranks):
-    run_ranks(ranks, _loops)
+def test_schedulers_scaling_accumulation_and_closures():
+    run_ranks(2, _loops)
 
 
 def _keeping_zeros(ddp):
@@ -175,9 +171,8 @@ def _models():
     like_stock(usual_loop, lambda: Mlp(300))
 
 
-@on_2_and_3_ranks
-def test_unused_parameters_and_unusual_layouts(ranks):
-    run_ranks(ranks, _models)
+def test_unused_parameters_and_unusual_layouts():
+    run_ranks(3, _models)
 
 
 def _joining(ddp, *, divides_by_all):

@@ -1,111 +1,67 @@
 """Ends a backward pass whose groups were reduce-scattered: the norms, then the all-gathers."""
 
-import bisect
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 
-from bucketline import _streams
 from bucketline._comm.context import Context
 from bucketline._hook.backward import Backward, Halved
-from bucketline._hook.delivery.deferred.group import PendingGroup, Supervisor
+from bucketline._hook.delivery.deferred.group import PendingGroup
+from bucketline._hook.delivery.deferred.norms import SharedNorms, Tensors
+from bucketline._hook.delivery.deferred.step import PendingStep
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings
 from bucketline._planning import Group
 
 
-class _OwnShare:
-    """The pieces of a group's gradients of which this rank has the averages."""
-
-    def __init__(self, flat: Sequence[torch.Tensor], ranges: Iterable[tuple[int, int]]) -> None:
-        """The ranges count the elements of all the gradients."""
-        starts = [0, *itertools.accumulate(map(torch.numel, flat))]
-        self._pieces: list[torch.Tensor] = []
-        owners = []
-        for start, stop in ranges:
-            for at in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
-                self._pieces.append(flat[at][max(0, start - starts[at]) : stop - starts[at]])
-                owners.append(at)
-        self._owners = torch.tensor(owners, dtype=torch.int64).to(flat[0].device, non_blocking=True)
-
-    def add_squares(self, squares: torch.Tensor) -> None:
-        """They are float64, so that they are finite unless a value is not."""
-        if not self._pieces:
-            return
-        norms = None
-        if not _streams.is_gpu(squares.device):
-            # There the wide type would cost a copy, and it costs no wait to look first.
-            norms = self._norms(torch.promote_types(self._pieces[0].dtype, torch.float32))
-        if norms is None or not norms.isfinite().all():
-            norms = self._norms(torch.float64)
-        squares.index_add_(0, self._owners, norms.double().square_())
-
-    def _norms(self, dtype: torch.dtype) -> torch.Tensor:
-        return torch.stack(torch._foreach_norm(self._pieces, 2, dtype=dtype))
-
-
-class _Views(NamedTuple):
-    """Of a deferred group's buffers. They serve for as long as those stay."""
-
-    buffers: list[torch.Tensor]
-    share: _OwnShare
-    pending: PendingGroup
-
-
 class Gathering:
     def __init__(
-        self, context: Context, settings: Settings, sender: Sender, supervisor: Supervisor
+        self, context: Context, settings: Settings, sender: Sender, step: PendingStep
     ) -> None:
-        self._context, self._settings = context, settings
-        self._sender, self._supervisor = sender, supervisor
-        self._views: dict[Group, _Views] = {}
+        self._context, self._settings, self._sender, self._step = context, settings, sender, step
+        self._known: dict[Group, tuple[Tensors, PendingGroup]] = {}  # with the buffers they view
 
     def start(self, backward: Backward) -> list[PendingGroup]:
-        """Returns the groups with their norms, in the order they will arrive."""
-        self._views = {each.group: self._views_of(backward, each) for each in backward.halved}
-        if not self._views:
-            return []
-        squares, before = self._own_squares(backward), self._sender.calls_in_flight
-        summing = self._context.run("all_reduce", squares, async_op=True)
-        backward.step.collectives += 1
+        """Returns the groups in the order they will arrive."""
         in_turn = sorted(backward.halved, key=lambda each: each.group.turn)
-        sizes = list(itertools.accumulate(each.late_bytes for each in in_turn))
-        groups = [self._views[each.group].pending for each in in_turn]
-        for halved, group, size in zip(in_turn, groups, sizes, strict=True):
-            group.works = self._sender.gather(backward, halved)
-            group.reach = size / max(sizes[-1], 1)
-        # Only now, so that the link goes from the last whole group straight on to these.
-        self._sender.wait_for_first(before)
-        summing.wait()
-        return groups
-
-    def _own_squares(self, backward: Backward) -> torch.Tensor:
-        counts = [len(each.pending.members) for each in self._views.values()]
+        self._known = {each.group: self._find_or_make(backward, each) for each in in_turn}
+        groups = [group for _, group in self._known.values()]
+        if not groups:
+            return []
+        counts = [len(each.parameters) for each in groups]
         squares = backward.buffers[0].new_zeros(sum(counts), dtype=torch.float64)
-        for halved, own in zip(backward.halved, squares.split(counts), strict=True):
+        # The last to be gathered is the first that was reduce-scattered, as a rule.
+        for halved, group, own in reversed(
+            list(zip(in_turn, groups, squares.split(counts), strict=True))
+        ):
             for work in halved.works:
                 work.wait()
-            views = self._views[halved.group]
-            views.share.add_squares(own)
-            views.pending.squares = own
-        return squares
+            group.norms.add_own_share(own)
+        earlier_calls = self._sender.calls_in_flight
+        summing = self._context.run("all_reduce", squares, async_op=True)
+        backward.step.collectives += 1
+        sizes = list(itertools.accumulate(each.late_bytes for each in in_turn))
+        for halved, group, size in zip(in_turn, groups, sizes, strict=True):
+            group.works = [summing, *self._sender.gather(backward, halved)]
+            group.norms.summing, group.reach = summing, size / max(sizes[-1], 1)
+        # Only now, so that the link goes from the last whole group straight on to these.
+        self._sender.wait_for_first(earlier_calls)
+        return groups
 
-    def _views_of(self, backward: Backward, halved: Halved) -> _Views:
+    def _find_or_make(self, backward: Backward, halved: Halved) -> tuple[Tensors, PendingGroup]:
         buffers = [backward.outgoing[index] for index in halved.group.buckets]
-        known = self._views.get(halved.group)
-        if known is not None and all(map(operator.is_, known.buffers, buffers)):
+        known = self._known.get(halved.group)
+        if known is not None and all(map(operator.is_, known[0], buffers)):
             return known
-        flat: list[torch.Tensor] = []
-        buckets = []
+        flat, buckets = Tensors(), []
         for index, buffer in zip(halved.group.buckets, buffers, strict=True):
-            contents = backward.layout[index]
-            flat += contents.slices(buffer)
-            views = dict(contents.views(buffer)).values()
-            buckets.append(dict(zip(contents.parameters, views, strict=True)))
+            layout = backward.layout[index]
+            flat += layout.slices(buffer)
+            buckets.append(
+                dict(zip(layout.parameters, dict(layout.views(buffer)).values(), strict=True))
+            )
         # A norm from shares depends on the plan, and so on timing.
-        answers_norms = not self._settings.is_deterministic
-        pending = PendingGroup(self._supervisor, buckets, answers_norms=answers_norms)
-        return _Views(buffers, _OwnShare(flat, self._sender.own_elements(halved)), pending)
+        may_answer = not self._settings.is_deterministic
+        norms = SharedNorms(flat, self._sender.own_elements(halved), may_answer=may_answer)
+        return buffers, PendingGroup(buckets, norms, self._step.waiting, self._step.abort)

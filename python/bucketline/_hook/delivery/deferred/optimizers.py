@@ -7,7 +7,6 @@ state. The user's optimizer is never changed, so an interruption leaves nothing 
 import collections
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,11 +17,12 @@ from torch.utils.hooks import RemovableHandle
 
 from bucketline import _streams
 from bucketline._hook.ddp.compiler import is_under_compiler, never_compiled
-from bucketline._hook.delivery.deferred import worker
-from bucketline._hook.delivery.deferred.aliases import Usual, is_aliased
-from bucketline._hook.delivery.deferred.gradient import PendingGradient
+from bucketline._hook.delivery.deferred import gpu, worker
+from bucketline._hook.delivery.deferred.aliases import UsualCounts, are_aliased
 from bucketline._hook.delivery.deferred.group import PendingGroup
+from bucketline._hook.delivery.deferred.locks import with_storages
 from bucketline._hook.delivery.deferred.step import STEPS, PendingStep
+from bucketline._hook.delivery.deferred.torch_internals import TensorBase, step_pre_hooks
 from bucketline._hook.record.clock import Mark
 
 # Each keeps its state by parameter, updates it in place, and changes nothing else. A subclass may.
@@ -30,9 +30,9 @@ _NAMES = "SGD Adam AdamW Adafactor Muon Adadelta Adagrad Adamax ASGD NAdam RAdam
 SAFE_IN_PIECES = tuple(getattr(optim, name) for name in _NAMES.split())
 # Between two backward passes. Another model may go on training after ours has stopped.
 _MOST_STEPS_TIMED = 8
-_LISTS_OF_PARAMETERS = ("params", "param_names", "param_groups")
+_NO_OPTIONS = ("params", "param_names", "param_groups", "state")
 
-_Members = list[tuple[int, PendingGradient]]  # each with the number of its parameter group
+_Numbers = dict[int, int]  # of the parameter group, by the parameter's id
 _HOOKS: list[RemovableHandle] = []
 _STARTS: list[tuple[PendingStep, Mark]] = []
 
@@ -60,22 +60,21 @@ def _after_step(*_: object) -> None:
 
 @never_compiled
 def _split_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    """Returns other arguments for `step`, of which the first is the optimizer."""
     groups = optimizer.param_groups
     numbers = {id(each): at for at, group in enumerate(groups) for each in group["params"]}
     steps = [each for each in list(STEPS) if not each.parameter_ids.isdisjoint(numbers)]
     if not steps:
         return None
-    whole = "a compiled optimizer" if is_compiled else _why_in_one_piece(optimizer)
+    whole = "a compiled optimizer" if is_compiled else _why_in_one_piece(optimizer, numbers)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        now = _postpone(optimizer, steps, numbers, whole)
-        return None if now is optimizer else ((now, *args[1:]), kwargs)
+        rest = _postpone(optimizer, steps, numbers, whole)
+        return None if rest is optimizer else ((rest, *args[1:]), kwargs)
     if not whole:
         with torch.enable_grad():
             loss = closure()  # as these optimizers do before all else
-        return (_postpone(optimizer, steps, numbers, _why_in_one_piece(optimizer)),), {
-            "closure": lambda: loss
-        }
+        return (_postpone(optimizer, steps, numbers, None),), {"closure": lambda: loss}
 
     def closure_then_wait() -> Any:
         loss = closure()
@@ -87,139 +86,143 @@ def _split_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     return args, {**kwargs, "closure": closure_then_wait}
 
 
-def _why_in_one_piece(optimizer: Optimizer) -> str | None:
+def _why_in_one_piece(optimizer: Optimizer, numbers: _Numbers) -> str | None:
     if type(optimizer) not in SAFE_IN_PIECES or optimizer.defaults.get("differentiable"):
         return f"{type(optimizer).__name__}, which is not known to be safe in pieces"
-    shared = optimizers._global_optimizer_pre_hooks.values()
-    are_ours = all(
-        str(getattr(each, "__module__", "")).startswith("bucketline.") for each in shared
-    )
-    if optimizer._optimizer_step_pre_hooks or not are_ours:
+    modules = (str(getattr(each, "__module__", "")) for each in step_pre_hooks(optimizer))
+    if not all(each.startswith("bucketline.") for each in modules):
         return "a hook before the optimizer's step"
-    listed = [id(each) for group in optimizer.param_groups for each in group["params"]]
-    if len(set(listed)) < len(listed):
+    if len(numbers) < sum(len(each["params"]) for each in optimizer.param_groups):
         return "an optimizer that lists a parameter twice"
-    return "the optimizer's step under autocast" if torch._C._is_any_autocast_enabled() else None
+    is_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return "the optimizer's step under autocast" if is_autocast else None
 
 
 def _postpone(
-    optimizer: Optimizer, steps: list[PendingStep], numbers: dict[int, int], whole: str | None
+    optimizer: Optimizer, steps: list[PendingStep], numbers: _Numbers, whole: str | None
 ) -> Optimizer:
     """Returns an optimizer for the rest, whose tensors are all ordinary ones."""
     _STARTS[:] = [(step, step.recorder.clock.now()) for step in steps]
     postponed: set[int] = set()
     for step in (each for each in steps if each.groups):
-        pieces = {
-            group: [(numbers[key], each) for key, each in group.members.items() if key in numbers]
-            for group in step.groups
-        }
-        for _, each in itertools.chain(*pieces.values()):
-            each.shares_norm = False
-        causes = dict.fromkeys(pieces, whole)
-        if not whole:
-            stream = _streams.current(step.device) if _streams.is_gpu(step.device) else None
-            frozen = _copy(optimizer, is_frozen=True)
-            note = functools.partial(_note_updates, frozen, pieces, step.usual, stream, postponed)
-            causes = worker.run(note)
+        pieces: dict[PendingGroup, list[int]] = {}
+        for group in step.groups:
+            if own := [at for at, each in enumerate(group.parameters) if id(each) in numbers]:
+                pieces[group] = own
+                group.known_norms.difference_update(own)  # an optimizer may change the gradients
+        if cause := whole or (gpu.may_replay_graphs(step.device) and "a CUDA graph"):
+            causes = dict.fromkeys(pieces, cause)
+        else:
+            queue = functools.partial(
+                _queue_updates, optimizer, numbers, pieces, step.usual, postponed
+            )
+            causes = worker.run(queue, step.device)
         for group, cause in causes.items():
-            if members := pieces[group]:
-                group.finish(cause)
-                for _, each in members:
-                    each.release()
+            group.settle(cause)
+            group.release(pieces[group])
     if not postponed:
         return optimizer
-    rest = _copy(optimizer)
-    for own, given in zip(rest.param_groups, optimizer.param_groups, strict=True):
-        own["params"] = [each for each in given["params"] if id(each) not in postponed]
-    return rest
+    groups = [
+        {**group, "params": [each for each in group["params"] if id(each) not in postponed]}
+        for group in optimizer.param_groups
+    ]
+    return _copy(optimizer, {}, groups)
 
 
-def _note_updates(
-    frozen: Optimizer,
-    pieces: dict[PendingGroup, _Members],
-    usual: Usual,
-    stream: _streams.Stream | None,
+def _queue_updates(
+    optimizer: Optimizer,
+    numbers: _Numbers,
+    pieces: dict[PendingGroup, list[int]],
+    usual: UsualCounts,
     postponed: set[int],
-) -> dict[PendingGroup, str | None]:
+) -> dict[PendingGroup, str]:
     """In the worker. Returns the groups that cannot wait, each with the reason."""
-    causes: dict[PendingGroup, str | None] = {}
+    frozen = _copy(optimizer, _frozen(vars(optimizer)), list(map(_frozen, optimizer.param_groups)))
+    causes = {}
     for group, listed in pieces.items():
-        members = [(number, each) for number, each in listed if each.is_in_place]
-        to_lock: list[Any] = []
-        if not group.is_pending or any(each.is_updating for _, each in listed):
+        positions = list(filter(group.has_placeholder, listed))
+        if not group.is_pending or not group.updating.isdisjoint(listed):
             causes[group] = "a second step of the optimizer"
-        elif cause := _why_not(frozen, members, usual, to_lock):
-            causes[group] = cause
-        elif members:
-            group.note(_update(frozen, members), stream, _scratch_bytes(frozen, members))
-            group.lock(*to_lock)
-            for _, each in members:
-                each.is_updating = True
-                postponed.add(id(each.parameter))
+        elif positions:
+            update = _Update(frozen, numbers, group, positions)
+            if cause := update.why_not_later(usual):
+                causes[group] = cause
+                continue
+            group.queue(update.run, update.scratch_bytes())
+            group.lock(with_storages(update.parameters + update.state))
+            group.updating.update(positions)
+            postponed.update(map(id, update.parameters))
     return causes
 
 
-def _why_not(frozen: Optimizer, members: _Members, usual: Usual, to_lock: list[Any]) -> str | None:
-    """Adds all that the update will change to `to_lock`."""
-    for number, each in members:
-        if type(parameter := each.parameter) is not torch.nn.Parameter:
-            return "a parameter with a class of its own"
-        if is_aliased(parameter, storage := parameter.untyped_storage(), usual.parameter):
-            return "a kept alias of a parameter, such as a state_dict()"
-        to_lock += (parameter, storage)
-        state = frozen.state.get(parameter)
-        if not state and (type(frozen) is not optim.SGD or frozen.param_groups[number]["momentum"]):
+class _Update:
+    """The step of some parameters. Flat lists spare the garbage collector an object for each."""
+
+    def __init__(
+        self, frozen: Optimizer, numbers: _Numbers, group: PendingGroup, positions: list[int]
+    ) -> None:
+        self._frozen = frozen
+        self.parameters = [group.parameters[at] for at in positions]
+        self._gradients = [group.received[at] for at in positions]
+        self._numbers = [numbers[id(each)] for each in self.parameters]
+        states = [frozen.state.get(each, {}) for each in self.parameters]
+        self._counts = list(map(len, states))
+        self._names = [name for each in states for name in each]
+        self.state = [value for each in states for value in each.values()]
+
+    def why_not_later(self, usual: UsualCounts) -> str | None:
+        is_sgd, options = type(self._frozen) is optim.SGD, self._frozen.param_groups
+        stateless = (at for at, count in zip(self._numbers, self._counts, strict=True) if not count)
+        if any(not is_sgd or options[at]["momentum"] for at in stateless):
             return "the optimizer's first step"
-        for value in state.values() if state else ():
-            if type(value) is not torch.Tensor:
-                return "optimizer state that is no plain tensor"
-            if is_aliased(value, storage := value.untyped_storage(), usual.tensor):
-                return "a kept view of the optimizer's state"
-            to_lock += (value, storage)
-    return None
+        if set(map(type, self.parameters)) - {torch.nn.Parameter}:
+            return "a parameter with a class of its own"
+        if set(map(type, self.state)) - {torch.Tensor}:
+            return "optimizer state that is no plain tensor"
+        if any(are_aliased(self.parameters, itertools.repeat(usual.parameter))):
+            return "a kept alias of a parameter, such as a state_dict()"
+        if any(are_aliased(self.state, itertools.repeat(usual.tensor))):
+            return "a kept view of the optimizer's state"
+        return None
+
+    def scratch_bytes(self) -> int:
+        """About the most that these optimizers take at once."""
+        options = self._frozen.param_groups[self._numbers[0]]
+        if options.get("fused"):
+            return 0
+        if (at_once := options.get("foreach")) is None:
+            at_once = _streams.is_gpu(self._gradients[0].device)
+        sizes = [each.nbytes for each in self._gradients]
+        return max(3 * max(sizes), 2 * sum(sizes) if at_once else 0)
+
+    def run(self) -> None:
+        """It works on aliases of its own, so the locks stay on until it has ended."""
+        options = self._frozen.param_groups
+        groups = {at: {**options[at], "params": []} for at in sorted(set(self._numbers))}
+        piece = _copy(self._frozen, {"state": collections.defaultdict(dict)}, list(groups.values()))
+        weights = map(TensorBase.detach, self.parameters)
+        state = zip(self._names, map(TensorBase.detach, self.state), strict=True)
+        for weight, gradient, at, count in zip(
+            weights, self._gradients, self._numbers, self._counts, strict=True
+        ):
+            weight.grad = gradient
+            groups[at]["params"].append(weight)
+            piece.state[weight] = dict(itertools.islice(state, count))
+        vars(type(piece).step)["__wrapped__"](piece)  # without the hooks, which have run
 
 
-def _update(frozen: Optimizer, members: _Members) -> Callable[[], None]:
-    """It works on aliases of its own, so the locks stay on until it has ended."""
-    piece, weights = _copy(frozen), []
-    piece.state = collections.defaultdict(dict)
-    for number, each in members:
-        weights.append(weight := each.parameter.detach())
-        piece.param_groups[number]["params"].append(weight)
-        state = frozen.state.get(each.parameter, {})
-        piece.state[weight] = {name: value.detach() for name, value in state.items()}
-
-    def update() -> None:
-        for weight, (_, each) in zip(weights, members, strict=True):
-            weight.grad = each.values
-        type(piece).step.__wrapped__(piece)  # type: ignore[attr-defined]  # without the hooks
-
-    return update
-
-
-def _scratch_bytes(frozen: Optimizer, members: _Members) -> int:
-    """About the most that these optimizers take at once."""
-    sizes, options = [each.received.nbytes for _, each in members], frozen.param_groups[0]
-    if options.get("fused"):
-        return 0
-    if (at_once := options.get("foreach")) is None:
-        at_once = _streams.is_gpu(members[0][1].received.device)
-    return max(3 * max(sizes), 2 * sum(sizes) if at_once else 0)
-
-
-def _copy(optimizer: Optimizer, *, is_frozen: bool = False) -> Optimizer:
-    """Without parameters. Unless it `is_frozen`, it follows a scheduler that writes to tensors."""
+def _frozen(options: dict[str, Any]) -> dict[str, Any]:
+    """As they are now, since a scheduler or GradScaler changes them after the step."""
 
     def copied(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(copied, value))
         return value.clone() if isinstance(value, torch.Tensor) else value
 
-    def options(given: dict[str, Any]) -> dict[str, Any]:
-        names = given.keys() - _LISTS_OF_PARAMETERS
-        return {name: copied(given[name]) if is_frozen else given[name] for name in names}
+    return {name: copied(value) for name, value in options.items() if name not in _NO_OPTIONS}
 
-    copy: Optimizer = object.__new__(type(optimizer))
-    vars(copy).update(options(vars(optimizer)))
-    copy.param_groups = [{**options(group), "params": []} for group in optimizer.param_groups]
+
+def _copy(like: Optimizer, changes: dict[str, Any], groups: list[Any]) -> Optimizer:
+    copy: Optimizer = object.__new__(type(like))
+    vars(copy).update(vars(like) | changes, param_groups=groups)
     return copy

@@ -1,12 +1,13 @@
-"""The deferred groups of one DDP module's last step. It times their waits, and their failures."""
+"""The deferred groups of one DDP module's last step. It times their waits and failures."""
 
 import contextlib
 import os
 import sys
+import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from bucketline import _streams, _text
 from bucketline._comm.context import Context
 from bucketline._errors import Error
 from bucketline._hook.ddp.compiler import never_compiled
-from bucketline._hook.delivery.deferred import worker
-from bucketline._hook.delivery.deferred.aliases import Usual
+from bucketline._hook.delivery.deferred import gpu, worker
+from bucketline._hook.delivery.deferred.aliases import UsualCounts
 from bucketline._hook.delivery.deferred.group import PendingGroup
 from bucketline._hook.delivery.deferred.locks import Locks
+from bucketline._hook.delivery.deferred.norms import Tensors
 from bucketline._hook.record.recorder import ForcedWait, LateUpdate, Recorder
 
 _LIBRARIES = ("bucketline", "torch", "contextlib", "copy", "pickle", "weakref")
@@ -26,75 +28,78 @@ STEPS: "weakref.WeakSet[PendingStep]" = weakref.WeakSet()
 
 
 class PendingStep(Locks):
-    """Its locks keep it alive, so no update is lost if the DDP module is collected."""
+    """Its groups' locks keep it alive, so no update is lost if the DDP module is collected."""
 
-    groups: Sequence[PendingGroup] = ()  # in the order they arrive
-    usual: Usual
-    is_in_forward = has_failed = _is_unguarded = False
+    usual: UsualCounts
+    is_in_forward = has_failed = _awaits_ddp = False
     _context: Context | None = None
 
-    def __init__(self, parameters: Sequence[torch.Tensor], recorder: Recorder) -> None:
-        super().__init__(passes_gradients=False)
-        self.parameter_ids, self.recorder = set(map(id, parameters)), recorder
-        self.device = parameters[0].device if parameters else torch.device("cpu")
-        self.streams: list[_streams.Stream] = []
+    def __init__(self, parameters: Tensors, device: torch.device, recorder: Recorder) -> None:
+        super().__init__(locks_grad=True)
+        self.parameter_ids, self.device, self.recorder = set(map(id, parameters)), device, recorder
+        self.groups: list[PendingGroup] = []  # in the order they arrive
         STEPS.add(self)
 
-    @property
-    def updates(self) -> int:
-        return sum(each.is_updating for group in self.groups for each in group.members.values())
-
     def begin(
-        self, groups: list[PendingGroup], context: Context, usual: Usual, *, may_be_unused: bool
+        self, groups: list[PendingGroup], context: Context, usual: UsualCounts, *, may_skip: bool
     ) -> None:
-        """DDP has yet to write the gradients, so `replace_gradients` has to follow."""
+        """DDP has yet to write the gradients, so the parameters are locked until it has."""
         self.groups, self._context, self.usual = groups, context, usual
-        parameters = [each.parameter for group in groups for each in group.members.values()]
-        known = (each for each in parameters if may_be_unused and each.grad is not None)
-        self._versions = {id(each): each.grad._version for each in known}  # type: ignore[union-attr]
+        parameters = [each for group in groups for each in group.parameters]
+        known = (each for each in parameters if each.grad is not None) if may_skip else ()
+        self._versions = {id(each): each.grad._version for each in known}
         for group in groups:
-            group.begin()
-        self._is_unguarded = True
-        self.lock(*parameters)
+            group.is_pending = True
+        self._awaits_ddp = True
+        self.lock(parameters)
 
     @never_compiled
     def replace_gradients(self) -> None:
         def replace() -> list[PendingGroup]:
-            groups, self._is_unguarded = self.groups if self._is_unguarded else (), False
+            groups, self._awaits_ddp = self.groups if self._awaits_ddp else [], False
             self.unlock_all()
             return [each for each in groups if each.replace_gradients(self.usual, self._versions)]
 
-        for group in worker.run(replace):
-            group.finish("a kept alias of a gradient")
+        if self._awaits_ddp:
+            for group in worker.run(replace, self.device):
+                group.settle("a kept alias of a gradient")
+            if gpu.may_replay_graphs(self.device):
+                self.settle("a CUDA graph that may read the weights")
 
     def before_use(self, locked: Any) -> None:
         """For a callback of the user's that autograd runs between DDP's and ours."""
-        self.unlock(locked)
-        self.replace_gradients()
-        self.finish("using a parameter at the end of backward")
+        self.settle("using a parameter at the end of backward")
+        self.unlock([locked])
 
-    def finish(self, cause: str | None) -> None:
+    def settle(self, cause: str | None) -> None:
+        self.replace_gradients()
         for group in self.groups:
-            group.finish(cause)
+            group.settle(cause)
+
+    def settle_in_background(self) -> None:
+        """Takes the updates off the forward pass's thread. A GPU's only launches them."""
+
+        def settle_all() -> None:
+            with contextlib.suppress(Exception):  # the group's first use meets it again
+                for group, works in waiting:
+                    group.settle_on_arrival(works)
+
+        waiting = [(group, group.works) for group in self.groups if group.updating]
+        if waiting and not _streams.is_gpu(self.device):
+            threading.Thread(target=settle_all, name="bucketline-arrival", daemon=True).start()
 
     @never_compiled
     def release(self, *_: object) -> None:
         """Also ends the sharing of norms, which all ranks must do between the same two norms."""
-        if groups := self.groups:
-            if self._is_unguarded:  # the backward pass raised before our callback
-                self.replace_gradients()
-            for group in groups:
-                for each in group.members.values():
-                    each.shares_norm = False
-                group.finish(None)
-                for each in group.members.values():
-                    each.release()
-            self.groups, self._context = (), None
+        if self.groups:
+            self.settle(None)
+            for group in self.groups:
+                group.release()
+            self.groups, self._context = [], None
 
     def salvage(self) -> None:
         """After a failure it keeps what has arrived, so that the model can still be saved."""
-        self.has_failed = True
-        self._is_unguarded = False
+        self.has_failed, self._awaits_ddp = True, False
         self.unlock_all()
         if lost := worker.run(lambda: sum(each.drop_unless_arrived() for each in self.groups)):
             warnings.warn(
@@ -103,11 +108,9 @@ class PendingStep(Locks):
                 stacklevel=2,
             )
 
-    def give_up(self, error: BaseException) -> Error:
-        reason = f"{type(error).__name__} in the middle of a deferred update: {error}"
+    def abort(self, reason: str) -> None:
         if self._context is not None:
             self._context.abort(reason)
-        return Error(f"{reason}. These weights are spoilt; restart from the last checkpoint")
 
     @contextlib.contextmanager
     def waiting(self, cause: str | None, reach: float) -> Iterator[Callable[[], None]]:
@@ -131,10 +134,10 @@ def _place_for_the_report() -> str:
     return "an unknown place"
 
 
-def finish_before_fork() -> None:
-    """A child could never finish them."""
+def _settle_before_fork() -> None:
+    """A child could never do it."""
     for step in list(STEPS):
-        step.finish("starting a process")
+        step.settle("starting a process")
 
 
-os.register_at_fork(before=finish_before_fork)
+os.register_at_fork(before=_settle_before_fork)

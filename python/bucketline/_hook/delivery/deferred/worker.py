@@ -16,13 +16,22 @@ from typing import Any, TypeVar
 
 import torch
 
+from bucketline import _streams
+from bucketline._hook.delivery.deferred import gpu
+from bucketline._hook.delivery.deferred.torch_internals import without_torch_functions
+
 _Result = TypeVar("_Result")
 _Jobs = queue.SimpleQueue[Callable[[], None]]
 _SECONDS_AT_EXIT = 5.0
+_CPU = torch.device("cpu")
 
 
-def run(job: Callable[[], _Result], timeout: float = -1) -> _Result:
-    """If the caller is interrupted, the job still ends, and before any later one begins."""
+def run(job: Callable[[], _Result], device: torch.device = _CPU, timeout: float = -1) -> _Result:
+    """If the caller is interrupted, the job still ends, and before any later one begins.
+
+    On a GPU, it runs on the caller's stream.
+    """
+    streams = gpu.current_streams(device)
     thread, jobs = _started(os.getpid())
     outcome: dict[str, Any] = {}
     has_ended = threading.Lock()
@@ -33,7 +42,9 @@ def run(job: Callable[[], _Result], timeout: float = -1) -> _Result:
         collects = gc.isenabled()
         gc.disable()
         try:
-            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            for stream in streams:
+                _streams.switch_to(stream)
+            with torch.no_grad(), without_torch_functions():
                 outcome["result"] = job()
         except BaseException as error:
             outcome["error"] = error
@@ -62,5 +73,5 @@ def _started(process: int) -> tuple[threading.Thread, _Jobs]:
     thread = threading.Thread(target=serve, name="bucketline-update", daemon=True)
     thread.start()
     # Python must not shut down under an update that Ctrl-C left running.
-    atexit.register(run, lambda: None, _SECONDS_AT_EXIT)
+    atexit.register(run, lambda: None, timeout=_SECONDS_AT_EXIT)
     return thread, jobs
