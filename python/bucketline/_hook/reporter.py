@@ -43,8 +43,11 @@ class Reporter:
         if profile and prediction and has_settled and not is_held:
             wait = stragglers.least_wait if stragglers.since >= since else exposed
             advice = self._advise(hook, profile, compute_scale(prediction, measured, wait))
+        zero, forced = diagnosis.zero_step(hook.recorder, ran), diagnosis.usual_forced_wait(ran)
         if prediction or has_settled or is_held:
-            bottleneck = diagnosis.bottleneck(prediction, measured, exposed, stragglers, since)
+            bottleneck = diagnosis.bottleneck(
+                prediction, measured, exposed, stragglers, since, zero, forced
+            )
         sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]
         # The median passes over a step with probes. On a GPU, NCCL may carry the gradients.
         wire, unpacked = (
@@ -67,6 +70,10 @@ class Reporter:
         rows = summary_rows(report, has_settled, unpacked)
         if stragglers.named and not is_held:
             rows.append(("straggler", describe(stragglers.named)))
+        if zero:
+            rows.append(
+                ("ZeRO", f"{zero * 1e3:,.2f} ms a step to update and broadcast the weights")
+            )
         if self._settings.overlap_forward and has_settled:
             rows += overlap_rows(hook.recorder, hook.tuner.plan, hook.objection_to_deferring)
         rows += advice_rows(advice)

@@ -27,20 +27,33 @@ class Pass(NamedTuple):
 class Runner:
     def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
         self._model, self._step, self._clock = model, step, clock_for(device)
+        self._buckets: dict[str, torch.Tensor] = {}
 
     def timed(self) -> Pass:
+        """It also makes DDP's copies of each gradient, into a bucket and back."""
         clock = self._clock
         updates: list[Mark] = []
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def note_update(*_: object) -> None:
             updates.append(clock.now())
 
+        def copy_and_mark(name: str, gradient: torch.Tensor) -> Mark:
+            if not gradient.is_sparse:
+                if name not in self._buckets:
+                    self._buckets[name] = torch.empty_like(gradient)
+                copies.append((gradient.detach(), self._buckets[name].copy_(gradient.detach())))
+            return clock.now()
+
         with (
-            self._at_each_gradient(lambda _: clock.now()) as ready,
+            self._at_each_gradient(copy_and_mark) as ready,
             optimizers.register_optimizer_step_pre_hook(note_update),
             optimizers.register_optimizer_step_post_hook(note_update),
         ):
-            start, turn, end = self._run()
+            start, turn = self._run()
+        for gradient, bucket in copies:
+            gradient.copy_(bucket)
+        end = clock.now()
         return Pass(
             clock.seconds(start, turn),
             clock.seconds(turn, end),
@@ -62,7 +75,7 @@ class Runner:
         # The compiler would compile the model again, with the watcher in it.
         is_compiled = "torch._dynamo" in sys.modules
         with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
-            start, turn, _ = self._run(watcher)
+            start, turn = self._run(watcher)
         forward = max(clock.seconds(start, turn), 1e-9)
         return {
             name: min(1.0, clock.seconds(start, mark) / forward)
@@ -73,11 +86,11 @@ class Runner:
         return [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
 
     @contextlib.contextmanager
-    def _at_each_gradient(self, read: Callable[[Any], _Value]) -> Iterator[dict[str, _Value]]:
+    def _at_each_gradient(self, read: Callable[[str, Any], _Value]) -> Iterator[dict[str, _Value]]:
         values: dict[str, _Value] = {}
 
         def note(name: str, parameter: torch.Tensor) -> None:
-            values[name] = read(parameter.grad)
+            values[name] = read(name, parameter.grad)
 
         with contextlib.ExitStack() as hooks:
             for name, parameter in self._trained():
@@ -87,13 +100,12 @@ class Runner:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             yield values
 
-    def _run(self, watcher: "_Watcher | None" = None) -> tuple[Mark, Mark, Mark]:
-        """Returns when the step began, turned from forward to backward, and ended."""
+    def _run(self, watcher: "_Watcher | None" = None) -> tuple[Mark, Mark]:
+        """Returns when the step began, and when it turned from forward to backward."""
         self._model.zero_grad()
         with _backward_starts(self._clock) as turns, watcher or contextlib.nullcontext():
             start = self._clock.now()
             self._step()
-            end = self._clock.now()
         if len(turns) != 1:
             raise ValueError(
                 f"step() must call loss.backward() once; it did so {len(turns)} times. For "
@@ -101,10 +113,10 @@ class Runner:
                 if turns
                 else "step() must call loss.backward(), and did not"
             )
-        return start, turns[0], end
+        return start, turns[0]
 
 
-def _sizes_of(gradient: torch.Tensor) -> tuple[int, int | None]:
+def _sizes_of(_: str, gradient: torch.Tensor) -> tuple[int, int | None]:
     """DDP sends a sparse gradient over its process group, which does not pack it."""
     if gradient.is_sparse:
         return gradient._values().nbytes, None

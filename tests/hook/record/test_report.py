@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import socket
 import time
 from unittest import mock
@@ -16,6 +17,8 @@ from torch.optim import optimizer as optimizers
 import bucketline
 from bucketline import _planning
 from bucketline._hook.record.advice import compute_scale
+from bucketline._hook.record.diagnosis import bottleneck
+from bucketline._hook.record.stragglers import Stragglers
 from bucketline._hook.tuning import drift
 from hook.harness import Mlp, hooked, loss_of, on_network, sgd, train
 from planning.cases import line, linear, plan, workload
@@ -124,6 +127,27 @@ def test_backward_inside_forward_is_told_apart(tmp_path):
     assert ms["forward"] > 40 and ms["backward"] > 30 and ms["other"] > 10
     workload = _planning.load_profile(tmp_path / "profile.json").workload
     assert workload.forward > 0.04 and workload.rest - workload.update > 0.01
+
+
+def _with_zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    ddp = hooked(Mlp())
+    optimizer = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=0.1)
+    with mock.patch.object(optimizer, "_sync_params", lambda: time.sleep(5 * PAUSE)):
+        train(ddp, 12, optimizer=optimizer)
+    return str(bucketline.state_of(ddp).report())
+
+
+def test_zeros_broadcasts_are_reported():
+    (text,) = run_ranks(1, _with_zero)
+    assert float(re.search(r"ZeRO +([\d.]+) ms a step", text)[1]) >= 5e3 * PAUSE
+
+
+def test_zero_is_the_bottleneck_where_it_takes_longer_than_the_wait():
+    alone = Stragglers(0, ["host"])
+    assert bottleneck(None, 1.0, 0.1, alone, 0, zero=0.4).startswith("ZeRO")
+    assert bottleneck(None, 1.0, 0.5, alone, 0, zero=0.4).startswith("waiting")
 
 
 class OwnOptimizer(torch.optim.SGD):

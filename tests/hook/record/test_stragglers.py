@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from bucketline._hook.record.diagnosis import bottleneck
+from bucketline._hook.record.diagnosis import bottleneck, usual_forced_wait
 from bucketline._hook.record.phases import Breakdown
+from bucketline._hook.record.recorder import Deferral, ForcedWait, StepRecord
 from bucketline._hook.record.stragglers import Stragglers
 from bucketline._planning import predict
 from planning.cases import linear, plan, workload
@@ -82,6 +83,15 @@ def test_with_staleness_only_a_rank_that_sets_the_pace_is_named():
     assert not Job(2).run(slow, wire=1, is_stale=True)
     waiting_for_the_loss = [(0.41, 0.1), (0.01, 0.5)]
     assert not Job(2).run(waiting_for_the_loss, is_stale=True)
+
+
+def test_a_wait_that_the_loop_forces_is_not_blamed_on_other_ranks():
+    free = predict(workload([0.5], [4], forward=0.3), linear(0, 1e-9), plan([0]))
+    ema = ForcedWait("lerp_ of a weight", "train.py:7", 1.0)
+    steps = [StepRecord(n, 0, 0, [], Deferral(forced_waits=[ema] * (n > 3))) for n in range(10)]
+    assert usual_forced_wait(steps[:6]) is None
+    sentence = bottleneck(free, 0.9, 0.2, Job(2).ranks[0], 0, forced=usual_forced_wait(steps))
+    assert sentence.startswith("your loop") and sentence.endswith("at train.py:7")
 
 
 def test_a_lasting_straggler_gets_one_warning(caplog):

@@ -58,9 +58,9 @@ class Costs:
             for each in self._curves.values()
         ]
         self._known: dict[tuple[tuple[int, ...], str, float], Cost] = {}
-        # A row for each algorithm, and a column for each bucket.
-        self.weights = np.array(
-            [[self.weight(bucket, name) for bucket in buckets] for name in self._curves], float
+        # What lossless coding leaves to pay for. Rows are algorithms, and columns are buckets.
+        self.effective_bytes = np.array(
+            [[self._effective(bucket, name) for bucket in buckets] for name in self._curves], float
         )
 
     @cached_property
@@ -68,23 +68,6 @@ class Costs:
         """By the algorithms that can run as a reduce-scatter and an all-gather."""
         usable = halving_algorithms(self.network, self._algorithms) or None
         return Costs(self.network, usable, self.compression, self._buckets, in_halves=True)
-
-    def weight(self, bucket: Bucket, algorithm: str = "auto") -> int:
-        """The bytes that would take as long unpacked as the bucket does with lossless coding."""
-        if not (self.network.packs and self.least_per_byte) or algorithm == "nccl":
-            return bucket.bytes
-        weight, bits = 0.0, 8 * NUMBER_BYTES[bucket.dtype]
-        for parameter in bucket.parameters:
-            if parameter.packed is None:
-                weight += parameter.bytes
-                continue
-            share = PackedShare(parameter.packed_share, bits, self.compression is not None)
-            if algorithm in COMPRESSING_ALGORITHMS:  # none of them passes partial sums on
-                sent = share.sent_directly(self.network, self._in_halves)
-            else:
-                sent = share.sent_in_partial_sums(self.network.ranks)
-            weight += parameter.bytes * share.paid_for(sent, self.least_per_byte)
-        return round(weight)
 
     def of(self, indices: Sequence[int], algorithm: str = "auto", share: float = 1.0) -> Cost:
         """Of `share` of these buckets, by `algorithm`, or by the fastest if that has no curve."""
@@ -96,21 +79,38 @@ class Costs:
 
     def _cost(self, indices: tuple[int, ...], algorithm: str, share: float) -> Cost:
         dtype, names = self._buckets[indices[0]].dtype, list(self._curves)
-        weights = (self.weights[:, list(indices)].sum(1) * share).round()
+        sizes = (self.effective_bytes[:, list(indices)].sum(1) * share).round()
         if algorithm not in names:
-            algorithm = names[self.totals(weights, dtype).argmin()]
+            algorithm = names[self.totals(sizes, dtype).argmin()]
         curve = self._curves[algorithm]
-        sent = encoded_bytes(int(weights[names.index(algorithm)]), dtype, self.compression)
+        sent = encoded_bytes(int(sizes[names.index(algorithm)]), dtype, self.compression)
         total = max(curve(sent), sent * self.least_per_byte)
         transfer = min(total, sent * max(curve.per_byte, self.least_per_byte))
         return Cost(algorithm, total - transfer, transfer)
 
-    def totals(self, weights: Floats, dtype: str) -> Floats:
-        """The time of all-reduces by their weights. Both have a row for each algorithm."""
-        sent = encoded_bytes(weights, dtype, self.compression)
+    def totals(self, sizes: Floats, dtype: str) -> Floats:
+        """The time of all-reduces by their effective bytes. Both have a row for each algorithm."""
+        sent = encoded_bytes(sizes, dtype, self.compression)
         rows = zip(self._curves.values(), self._trusted_up_to, sent, strict=True)
-        totals = [np.where(sizes <= end, curve.at(sizes), np.inf) for curve, end, sizes in rows]
+        totals = [np.where(row <= end, curve.at(row), np.inf) for curve, end, row in rows]
         return np.maximum(totals, sent * self.least_per_byte)
+
+    def _effective(self, bucket: Bucket, algorithm: str) -> int:
+        """The bytes that would take as long unpacked as the bucket does with lossless coding."""
+        if not (self.network.packs and self.least_per_byte) or algorithm == "nccl":
+            return bucket.bytes
+        size, bits = 0.0, 8 * NUMBER_BYTES[bucket.dtype]
+        for parameter in bucket.parameters:
+            if parameter.packed is None:
+                size += parameter.bytes
+                continue
+            share = PackedShare(parameter.packed_share, bits, self.compression is not None)
+            if algorithm in COMPRESSING_ALGORITHMS:  # none of them passes partial sums on
+                sent = share.sent_directly(self.network, self._in_halves)
+            else:
+                sent = share.sent_in_partial_sums(self.network.ranks)
+            size += parameter.bytes * share.paid_for(sent, self.least_per_byte)
+        return round(size)
 
     def _encoded(self, bucket: Bucket) -> int:
         return encoded_bytes(bucket.bytes, bucket.dtype, self.compression)
@@ -136,8 +136,8 @@ def _curves(
     curves = dict(network.curves)
     if compression is None:
         if network.packs and network.hosts is None and curves:
-            # `direct` sends the same raw bytes as a ring, and they pack better. So it stays in the
-            # race even where the probe, whose bytes are raw, had no time to follow it to the end.
+            # `direct` sends the same raw bytes as a ring, and they pack better. So it is priced as
+            # the fastest algorithm is, beyond the sizes at which it was measured itself.
             best = min(longest(curves.values()), key=lambda each: each.seconds[-1])
             curves[_DIRECT] = curves.get(_DIRECT, best).continued_as(best)
         return curves or {requested: free}

@@ -80,8 +80,8 @@ class Curve:
     def continued_as(self, other: "Curve") -> "Curve":
         """Beyond its own end, it rises as `other` does."""
         further = tuple(size for size in other.sizes if size > self.sizes[-1])
-        offset = self.seconds[-1] - other(self.sizes[-1])
-        return Curve(self.sizes + further, (*self.seconds, *(other(n) + offset for n in further)))
+        rises = (max(0.0, other(size) - other(self.sizes[-1])) for size in further)
+        return Curve(self.sizes + further, (*self.seconds, *(self.seconds[-1] + r for r in rises)))
 
 
 def longest(curves: Collection[Curve]) -> list[Curve]:

@@ -55,7 +55,7 @@ def _regrouped(problem: Problem, plain: list[Group], splits: bool) -> list[Group
 
 def _cuts(problem: Problem, parts: int) -> list[set[int]]:
     """Into parts of equal time, of equal bytes, and of both."""
-    shares, sent = np.arange(1, parts) / parts, problem.costs.weights.min(0).cumsum()
+    shares, sent = np.arange(1, parts) / parts, problem.costs.effective_bytes.min(0).cumsum()
     # The last group can defer nothing, and leaves when backward ends. So it must be small.
     moments = np.append(shares, 1 - np.array([0.5, 0.2]) / parts) * problem.ready[-1]
     by_time = np.searchsorted(problem.ready, moments, "right")

@@ -25,7 +25,9 @@ class Optimum:
         self._seconds, self._groups = np.zeros((2, len(self._places), len(self._places)))
         for dtype, indices in problem.workload.by_dtype(range(problem.count)).items():
             counts = np.searchsorted(indices, self._places)
-            sums = np.pad(problem.costs.weights[:, indices].cumsum(1), ((0, 0), (1, 0)))[:, counts]
+            sums = np.pad(problem.costs.effective_bytes[:, indices].cumsum(1), ((0, 0), (1, 0)))[
+                :, counts
+            ]
             rows, columns = np.nonzero(counts[:, None] > counts)
             totals = problem.costs.totals(sums[:, rows] - sums[:, columns], dtype)
             self._seconds[rows, columns] += totals.min(0)

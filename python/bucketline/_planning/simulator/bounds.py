@@ -48,8 +48,8 @@ def bounds(workload: Workload, network: Network, compression: str | None = None)
     costs = Costs(network, None, compression, buckets)
     per_byte = costs.least_per_byte * network.contention.link_share
     seconds = [
-        weight / shrinkage(compression, bucket.dtype) * per_byte
-        for bucket, weight in zip(buckets, costs.weights.min(0).tolist(), strict=True)
+        size / shrinkage(compression, bucket.dtype) * per_byte
+        for bucket, size in zip(buckets, costs.effective_bytes.min(0).tolist(), strict=True)
     ]
     wire, hook = sum(seconds), _step(workload, seconds)
 
