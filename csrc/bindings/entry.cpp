@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <tuple>
 #include <utility>
-#include <vector>
 
 #include "bindings/dispatcher.h"
 #include "bindings/errors.h"
@@ -49,9 +49,8 @@ class Entry {
         future_of_(std::move(future_of)),
         profiler_(py::module_::import("torch.autograd.profiler").attr("__dict__")) {
     for (size_t i = 0; i < kKeywords.size(); ++i) keywords_[i] = interned(kKeywords[i].first);
-    for (const py::handle sign : tracers_.attr("SIGNS_OF_TRACING")) {
-      signs_of_tracing_.push_back(py::reinterpret_borrow<py::object>(sign));
-    }
+    std::tie(make_fx_globals_, make_fx_tracer_) =
+        tracers_.attr("MAKE_FX_VARIABLE").cast<std::pair<py::dict, py::str>>();
   }
 
   py::object call(PyObject* const* values, size_t positional, PyObject* keywords) {
@@ -73,11 +72,12 @@ class Entry {
 
  private:
   bool may_be_traced() const {
-    return std::ranges::any_of(signs_of_tracing_, [](const py::object& sign) {
-      const auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(sign.ptr()));
-      if (!answer) throw py::error_already_set();
-      return PyObject_IsTrue(answer.ptr()) != 0;
-    });
+    if (PyDict_GetItemWithError(make_fx_globals_.ptr(), make_fx_tracer_.ptr()) != Py_None)
+      return true;
+    const auto answer =
+        py::reinterpret_steal<py::object>(PyObject_CallNoArgs(is_jit_tracing_.ptr()));
+    if (!answer) throw py::error_already_set();
+    return answer.ptr() == Py_True;
   }
 
   // Python interns the keywords that stand in a program, so their addresses tell them apart.
@@ -98,7 +98,9 @@ class Entry {
   py::dict profiler_;
   py::object is_profiling_ = interned("_is_profiler_enabled");
   py::object tracers_ = py::module_::import("bucketline._comm.tracers");
-  std::vector<py::object> signs_of_tracing_;
+  py::object is_jit_tracing_ = tracers_.attr("is_jit_tracing");
+  py::dict make_fx_globals_;
+  py::object make_fx_tracer_;
   std::array<py::object, kKeywords.size()> keywords_;
 };
 

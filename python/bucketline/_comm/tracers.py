@@ -1,16 +1,15 @@
 """Notices torch's tracers and transforms, which see only what passes through its dispatcher."""
 
 import torch
+from torch.fx.experimental import proxy_tensor
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
-# Each is quick, and none returns a true value unless a tracer or another mode is active.
-SIGNS_OF_TRACING = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._len_torch_function_stack,
-    torch._C._is_tracing,
-)
+# Asking for all modes would add a quarter to a small call. So the core calls `refuse_recording`
+# only while this variable is not None, or while TorchScript traces.
+MAKE_FX_VARIABLE = (vars(proxy_tensor), "_CURRENT_MAKE_FX_TRACER")
+is_jit_tracing = torch._C._is_tracing
 
 
 def is_recording() -> bool:
