@@ -20,6 +20,13 @@ _FOLDS = {
 }
 
 
+def _remembered(make):
+    """Making the inputs takes longer than the collectives, and every algorithm gets the same."""
+    cached = functools.lru_cache(maxsize=16)(make)
+    return functools.wraps(make)(lambda *arguments, **named: cached(*arguments, **named).clone())
+
+
+@_remembered
 def whole_numbers(rank, count, dtype=torch.float32, op="sum"):
     """Small enough that a reduction is exact in any order and any dtype."""
     generator = torch.Generator().manual_seed(1000 * count + rank)
@@ -30,6 +37,7 @@ def whole_numbers(rank, count, dtype=torch.float32, op="sum"):
     return values + 1j * values.flip(0) if dtype.is_complex else values
 
 
+@_remembered
 def reduced(world_size, count, dtype=torch.float32, op="sum"):
     inputs = [whole_numbers(rank, count, dtype, op) for rank in range(world_size)]
     total = functools.reduce(_FOLDS.get(op, torch.add), inputs)
@@ -40,6 +48,7 @@ def reduced(world_size, count, dtype=torch.float32, op="sum"):
     return (total.double() / world_size).to(dtype)
 
 
+@_remembered
 def noise(rank, count, dtype=torch.float32):
     return torch.randn(count, generator=torch.Generator().manual_seed(rank)).to(dtype)
 

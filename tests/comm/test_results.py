@@ -54,7 +54,7 @@ def _check_all_collectives(comm, algorithm, count, dtype=torch.float32, op="sum"
 def _all_sizes(transport):
     with Communicator(transport=transport) as comm:
         assert (comm.rank, comm.world_size) == (dist.get_rank(), dist.get_world_size())
-        for algorithm, count in itertools.product(ALGORITHMS, COUNTS):
+        for count, algorithm in itertools.product(COUNTS, ALGORITHMS):
             _check_all_collectives(comm, algorithm, count)
 
 

@@ -45,6 +45,7 @@ def test_shared_memory_needs_no_dev_shm():
 
 
 def test_a_job_restarted_by_torchrun():
-    done = run_python("--max-restarts=1", HERE / "restarted_job.py", under_torchrun=True)
+    forked = ("--start-method=fork", "--run-path")  # so that torch is imported only once
+    done = run_python("--max-restarts=1", *forked, HERE / "restarted_job.py", under_torchrun=True)
     assert sorted(done.stdout.splitlines()) == [f"attempt 1 rank {r} sum 2.0" for r in (0, 1)]
     assert done.returncode == 0, done.stderr
