@@ -120,6 +120,22 @@ def _limited(kind, limit):
         resource.setrlimit(kind, before)
 
 
+def _descriptors_over_tcp():
+    before = _held()[0]
+    with Communicator(transport="tcp", lanes=4) as comm:
+        idle = _held()[0] - before
+        dist.barrier()
+        comm.all_reduce(torch.ones(1000), algorithm="ring")
+        used = _held()[0] - before
+        dist.barrier()  # a rank that closes takes a descriptor from the others
+    return idle, used
+
+
+def test_only_the_channels_in_use_take_descriptors():
+    # Seven control connections, a listener and two doorbells. Then the ring's two neighbours.
+    assert run_ranks(8, _descriptors_over_tcp) == [(10, 12)] * 8
+
+
 def _with_a_low_soft_limit():
     Communicator().close()
     with _limited(resource.RLIMIT_NOFILE, _held()[0] + 4), contextlib.ExitStack() as stack:

@@ -158,14 +158,14 @@ def _suspend_both(owner, name):
     def delayed(*arguments, **options):
         time.sleep(0.3)
         os.kill(pids[0], signal.SIGSTOP)
-        time.sleep(3.5)
+        time.sleep(2.2)
         os.kill(pids[0], signal.SIGCONT)
         time.sleep(0.3)
         return original(*arguments, **options)
 
     if dist.get_rank() == 1:
         setattr(owner, name, delayed)
-    assert _sum_of_ones(timeout=3) == 2
+    assert _sum_of_ones(timeout=2) == 2
 
 
 def _suspended(stage):
@@ -240,10 +240,11 @@ def _keepalive():
         return [line for line in listing.splitlines() if f"pid={os.getpid()}," in line]
 
     with Communicator(transport="tcp", lanes=2) as comm:
+        comm.barrier(lane=0)
         time.sleep(0.5)  # until all is acknowledged, another timer is shown
         kept_alive = [line for line in connections() if "timer:(keepalive," in line]
         comm.barrier()
-    assert len(kept_alive) == 4, kept_alive  # the lanes, the transfers and the monitor
+    assert len(kept_alive) == 2, kept_alive  # the monitor's, and that of the one lane in use
 
 
 @needs_namespaces  # for iproute2

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 import struct
 from pathlib import Path
@@ -14,22 +15,23 @@ from bucketline import Communicator, Error, PeerError, _core
 from ranks import run_ranks
 
 
+def _visit(stack, family, address):
+    last_rank_without_the_secret = bytes(32) + struct.pack("<II", 2, 1)
+    rubbish = [b"GET / HTTP/1.1\r\n", os.urandom(999), last_rank_without_the_secret]
+    for each in [b""] * 300 + rubbish:
+        stranger = stack.enter_context(socket.socket(family))
+        stranger.settimeout(10)
+        stranger.connect(address)
+        stranger.sendall(each)
+
+
 def _visit_own_listeners(stack):
     """Has strangers call on each socket as soon as this rank listens on it."""
     addresses = []
 
     def visit(family, address):
         addresses.append((family, address))
-        last_rank_without_the_secret = bytes(32) + struct.pack("<II", 2, 0)
-        for rubbish in [b""] * 300 + [
-            b"GET / HTTP/1.1\r\n",
-            os.urandom(999),
-            last_rank_without_the_secret,
-        ]:
-            stranger = stack.enter_context(socket.socket(family))
-            stranger.settimeout(10)
-            stranger.connect(address)
-            stranger.sendall(rubbish)
+        _visit(stack, family, address)
 
     listen_locally, listen_on = _core.Endpoint.listen_locally, _core.Endpoint.listen_on
 
@@ -50,23 +52,23 @@ def _visit_own_listeners(stack):
 
 
 def _strangers(transport):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
         addresses = _visit_own_listeners(stack)
         with Communicator(transport=transport) as comm:
-            tensor = torch.ones(5)
-            comm.all_reduce(tensor)
-            assert (tensor == 3).all()
-            assert len(addresses) == (2 if transport == "tcp" else 1)
-            listening = [
-                line.split()
-                for line in Path("/proc/self/net/tcp").read_text().splitlines()
-                if line.split()[3] == "0A"
-            ]
-            for family, address in addresses:
-                if family == socket.AF_INET:
-                    assert not any(entry[1].endswith(f":{address[1]:04X}") for entry in listening)
-                else:
-                    assert not _core.is_on_this_host(address[1:])
+            (_, local_name), *over_tcp = addresses
+            assert len(over_tcp) == (transport == "tcp")
+            assert not _core.is_on_this_host(local_name[1:])
+            # A TCP channel connects at its first use, so that listener stays.
+            for family, address in over_tcp:
+                _visit(stack, family, address)
+            for lane in (0, 1):
+                comm.all_reduce(tensor := torch.ones(5), lane=lane)
+                assert (tensor == 3).all()
+        rows = map(str.split, Path("/proc/self/net/tcp").read_text().splitlines())
+        listening = {row[1] for row in rows if row[3] == "0A"}
+        assert not any(f"0100007F:{port:04X}" in listening for _, (_, port) in over_tcp)
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -121,10 +123,10 @@ def _on_given_ports():
             break
     dist.broadcast_object_list(first := [held[0].getsockname()[1]])
     both = f"{first[0]}-{first[0] + 1}"
-    with use(both) as comm, use(both) as second:
-        for each in (comm, second):
-            assert {at.port for at in each._context.locations} == {first[0], first[0] + 1}
-            each.barrier()
+    for _ in range(2):
+        with use(both) as comm:
+            assert {at.port for at in comm._context.locations} == {first[0], first[0] + 1}
+            comm.barrier()
     with pytest.raises(Error, match=r"every port of .* is taken on 127.0.0.1: .* too small"):
         use(f"{first[0]}-{first[0]}")
     dist.barrier()

@@ -243,6 +243,7 @@ Job random_job(unsigned seed, size_t fewest_ranks) {
   std::mt19937 random(seed);
   Job job{std::vector<int>(fewest_ranks + seed % (9 - fewest_ranks)),
           1 + static_cast<int>(below(random, 3))};
+  job.always_stripes = seed % 2 == 0;
   const size_t hosts = 1 + below(random, job.hosts.size());
   for (size_t rank = 0; rank < job.hosts.size(); ++rank)
     job.hosts[rank] = static_cast<int>(rank % hosts);

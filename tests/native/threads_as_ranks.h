@@ -15,13 +15,14 @@ struct Job {
   int lanes = 2;
   double timeout = 60;
   Lossless lossless = Lossless::kAlways;  // `auto` would not pack on loopback
+  bool always_stripes = false;
 };
 
 // Rethrows the lowest rank's exception, once all ranks have ended.
 inline void run_ranks(const Job& job, const std::function<void(Communicator&, int rank)>& body) {
   const size_t size = job.hosts.size();
   std::vector<Endpoint> endpoints(size);
-  Roster roster{0, {}, {1, 2, 3}, job.lanes, true, {}, job.lossless};
+  Roster roster{0, {}, {1, 2, 3}, job.lanes, true, {}, job.lossless, job.always_stripes};
   for (size_t rank = 0; rank < size; ++rank) {
     roster.members.push_back({text("host", job.hosts[rank]), job.hosts[rank],
                               endpoints[rank].listen_locally(), "127.0.0.1",

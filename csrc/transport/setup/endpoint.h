@@ -9,7 +9,7 @@
 
 namespace bucketline {
 
-// The sockets on which a rank listens during set-up, and no longer.
+// The sockets on which a rank listens.
 class Endpoint {
  public:
   Endpoint() = default;

@@ -37,13 +37,13 @@ bool same_secret(const Secret& left, const Secret& right) {
 }  // namespace
 
 std::optional<Hello> parse_hello(std::span<const std::byte> bytes, const Secret& secret,
-                                 int world_size, int channels) {
+                                 int world_size, int last_purpose) {
   Hello hello;
   if (bytes.size() != sizeof hello) return std::nullopt;
   std::memcpy(&hello, bytes.data(), sizeof hello);
   const bool admitted = same_secret(hello.secret, secret) &&
                         std::cmp_less(hello.rank, world_size) &&
-                        std::cmp_less_equal(hello.purpose, channels);
+                        std::cmp_less_equal(hello.purpose, last_purpose);
   return admitted ? std::optional(hello) : std::nullopt;
 }
 

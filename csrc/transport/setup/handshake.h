@@ -18,12 +18,12 @@ using Secret = std::array<uint8_t, 32>;
 struct Hello {
   Secret secret{};
   uint32_t rank = 0;
-  uint32_t purpose = 0;  // 0 for the control connection, else a channel's number plus one
+  uint32_t purpose = 0;  // 0 for the control connection, else one of a TCP channel's
 };
 
 // Nothing, unless the bytes are a whole Hello with this secret and numbers in range.
 std::optional<Hello> parse_hello(std::span<const std::byte> bytes, const Secret& secret,
-                                 int world_size, int channels);
+                                 int world_size, int last_purpose);
 
 // Sends a Hello, and over a Unix socket the descriptors with it. False if the peer has gone.
 bool send_hello(const Descriptor& socket, const Hello& hello, std::span<const int> descriptors);

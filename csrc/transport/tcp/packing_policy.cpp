@@ -1,9 +1,5 @@
 #include "transport/tcp/packing_policy.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -31,14 +27,6 @@ bool has_many_zeros(const Outgoing& message) {
 }
 
 }  // namespace
-
-TcpProgress TcpProgress::of(int socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  return {static_cast<double>(info.tcpi_delivery_rate),
-          info.tcpi_unacked != 0 || info.tcpi_notsent_bytes != 0};
-}
 
 bool PackingPolicy::count(size_t bytes) {
   if (lossless_ != Lossless::kAuto) return false;

@@ -8,14 +8,6 @@
 
 namespace bucketline {
 
-// What Linux knows of a TCP connection's sending.
-struct TcpProgress {
-  static TcpProgress of(int socket);
-
-  double rate = 0;  // bytes a second that the network lately delivered, or 0 if that is not known
-  bool is_under_way = false;
-};
-
 // Decides how a connection's messages travel. With Lossless::kAuto it packs floats only while the
 // link is slower than the codec, and otherwise leaves out zeros where a glance finds many.
 class PackingPolicy {

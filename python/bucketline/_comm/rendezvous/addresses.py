@@ -40,7 +40,8 @@ class Listener:
             if (port := self.endpoint.listen_on(ip, first, last)) is None:
                 raise Error(
                     f"every port of BUCKETLINE_PORTS={first}-{last} is taken on {ip}: the range is "
-                    "too small for one port for each rank of this host, or other programs have them"
+                    "too small, or other programs have them. Each rank of a host needs one for "
+                    "each open group, hook and communicator"
                 )
             self._ports[ip] = port
         return ip, self._ports[ip]
