@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
 from bucketline import _planning
-from bucketline._hook.ddp.layout import Contents
+from bucketline._hook.ddp.layout import BucketLayout
 from bucketline._hook.delivery.deferred import Deferred
 from hook.harness import (
     assert_close,
@@ -47,7 +47,7 @@ class Tied(nn.Module):
 def write_plan(model, path, shares=(0, 1, 0.5, 1, 1), algorithm="direct"):
     """Groups of up to two parameters of one dtype, with these deferred shares in turn."""
     named = [each for each in model.named_parameters() if each[1].requires_grad][::-1]
-    buckets = tuple(Contents((), (each,), (name,)).describe() for name, each in named)
+    buckets = tuple(BucketLayout((), (each,), (name,)).describe() for name, each in named)
     runs = itertools.groupby(range(len(buckets)), lambda at: (at // 2, buckets[at].dtype))
     members = [tuple(run) for _, run in runs]
     groups = tuple(

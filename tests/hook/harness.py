@@ -1,6 +1,7 @@
 """Small models, and training them with stock DDP and with the hook."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -148,10 +149,24 @@ def on_network(network):
         yield
 
 
+_UNDER_STOCK = []  # cases with their results, since Gloo takes most of a test's time
+
+
+def _under_stock(make_model, run, ddp):
+    parts = (make_model, run)
+    case = [(f.func, f.args, f.keywords) if isinstance(f, functools.partial) else f for f in parts]
+    for known, result in _UNDER_STOCK:
+        if known == (case, ddp):
+            return result
+    arguments = {"bucket_cap_mb": ONE_BUCKET_EACH, **ddp}
+    result = run(DistributedDataParallel(seeded(make_model), **arguments))
+    _UNDER_STOCK.append(((case, ddp), result))
+    return result
+
+
 def like_stock(make_model=Mlp, run=train, *, way="wrap", ddp=(), **options):
     """Asserts that `run` gives the same with the hook as without. Returns the hook's calls."""
-    arguments = {"bucket_cap_mb": ONE_BUCKET_EACH, **dict(ddp)}
-    expected = run(DistributedDataParallel(seeded(make_model), **arguments))
+    expected = _under_stock(make_model, run, dict(ddp))
     with watching_all_reduces() as calls:
         actual = run(hooked(seeded(make_model), way, ddp, **options))
     assert_close(actual, expected)

@@ -8,9 +8,9 @@ import torch
 
 from bucketline._comm.context import Work
 from bucketline._hook.background import Background
-from bucketline._hook.control import Poll
+from bucketline._hook.control import AsyncResult
 from bucketline._hook.ddp.buckets import HeldFuture, ReadyBucket
-from bucketline._hook.ddp.layout import Contents
+from bucketline._hook.ddp.layout import BucketLayout
 from bucketline._hook.record.recorder import StepRecord
 from bucketline._planning import Group
 
@@ -33,7 +33,7 @@ class Backward:
     step: StepRecord
     is_active: bool  # false on a rank that has joined
     scale: float  # the loss scale
-    active: Poll | None  # under join(divide_by_initial_world_size=False)
+    active: AsyncResult | None  # under join(divide_by_initial_world_size=False)
     defers: bool  # whether the plan's deferred groups go in halves
     follows_layout: bool = True  # the buckets so far are those of the last pass
     is_numbered: bool = True  # DDP tells which bucket is the last
@@ -43,7 +43,7 @@ class Backward:
     parameter_ids: set[int] = field(default_factory=set)
 
     # These five are by dense bucket.
-    layout: list[Contents] = field(default_factory=list)
+    layout: list[BucketLayout] = field(default_factory=list)
     buffers: list[torch.Tensor] = field(default_factory=list)  # DDP's
     outgoing: list[torch.Tensor] = field(default_factory=list)  # the same, or their copies
     futures: dict[int, HeldFuture] = field(default_factory=dict)  # those not yet completed

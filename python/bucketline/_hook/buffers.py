@@ -1,14 +1,14 @@
-"""One number for each element of the gradients, kept from step to step.
+"""Tensors as large as the gradients, which the hook keeps from step to step.
 
-Values follow their parameter when DDP rebuilds its buckets, and never take a second copy's memory
-for that. The caller sees to it that no collective is using those that it scales or reads.
+When DDP rebuilds its buckets, the values stay with their parameters and need no second copy. The
+caller must not scale or read them while a collective uses them.
 """
 
 from collections.abc import Mapping
 
 import torch
 
-from bucketline._hook.ddp.layout import Contents, shaped_like
+from bucketline._hook.ddp.layout import BucketLayout, shaped_like
 
 
 class _ByName:
@@ -28,7 +28,7 @@ class Residuals(_ByName):
         super().__init__(values)
         self._flat: dict[str, torch.Tensor] = {}
 
-    def pieces(self, bucket: Contents, buffer: torch.Tensor) -> list[torch.Tensor]:
+    def pieces(self, bucket: BucketLayout, buffer: torch.Tensor) -> list[torch.Tensor]:
         """One for each of the bucket's slices, zeros at first."""
         if any(name not in self._flat for name in bucket.names):
             for each in zip(bucket.names, bucket.parameters, bucket.slices(buffer), strict=True):
@@ -45,10 +45,10 @@ class Residuals(_ByName):
 class BucketCopies(_ByName):
     def __init__(self, values: Mapping[str, torch.Tensor] = {}) -> None:
         super().__init__(values)
-        self._copies: dict[Contents, torch.Tensor] = {}
+        self._copies: dict[BucketLayout, torch.Tensor] = {}
 
-    def store(self, bucket: Contents, buffer: torch.Tensor) -> torch.Tensor:
-        """Returns the copy. Those of older buckets with any of its parameters are dropped."""
+    def store(self, bucket: BucketLayout, buffer: torch.Tensor) -> torch.Tensor:
+        """Returns the copy, and drops those of older buckets that share a parameter with it."""
         if bucket not in self._copies:
             names = set(bucket.names)
             for old in [each for each in self._copies if not names.isdisjoint(each.names)]:
@@ -60,7 +60,7 @@ class BucketCopies(_ByName):
             self.by_name.update(bucket.views(self._copies[bucket]))
         return self._copies[bucket].copy_(buffer)
 
-    def read(self, bucket: Contents, spare: torch.Tensor) -> torch.Tensor:
+    def read(self, bucket: BucketLayout, spare: torch.Tensor) -> torch.Tensor:
         """The bucket's values. If they were stored in other buckets, they are put in `spare`."""
         if bucket in self._copies:
             return self._copies[bucket]

@@ -10,8 +10,8 @@ import torch
 from bucketline._comm.context import Context, Work
 
 
-class Poll:
-    """Numbers being combined over the ranks, while training goes on."""
+class AsyncResult:
+    """Numbers that are being all-reduced while training goes on."""
 
     def __init__(self, values: torch.Tensor, work: Work) -> None:
         self._values = values
@@ -27,13 +27,13 @@ class Control:
         self.context = context
         self._lane = lane
 
-    def poll(self, values: Sequence[float], op: str) -> Poll:
+    def all_reduce_async(self, values: Sequence[float], op: str) -> AsyncResult:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         work = self.context.run("all_reduce", tensor, op=op, lane=self._lane, async_op=True)
-        return Poll(tensor, work)
+        return AsyncResult(tensor, work)
 
-    def combine(self, values: Sequence[float], op: str) -> list[float]:
-        return self.poll(values, op).result()
+    def all_reduce(self, values: Sequence[float], op: str) -> list[float]:
+        return self.all_reduce_async(values, op).result()
 
     def broadcast(self, text: str, most_bytes: int) -> Callable[[], str]:
         """Starts to send rank 0's text. The result waits for it."""

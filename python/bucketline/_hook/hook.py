@@ -64,7 +64,7 @@ class Hook:
         control = Control(context, lanes if for_control else 0)
         # A rank that has joined before its first forward pass learns these from the others.
         own = [module.divides_by_active_ranks(), sum(each.nbytes for each in module.dense)]
-        divides_by_active, gradient_bytes = control.combine(own, "max")
+        divides_by_active, gradient_bytes = control.all_reduce(own, "max")
         module.divides_by_active_while_unbound = bool(divides_by_active)
         if module.is_on_gpu:
             prepare_gpu(control, module.device, int(gradient_bytes), settings)
@@ -90,7 +90,7 @@ class Hook:
 
     @property
     def objection_to_deferring(self) -> str | None:
-        return self._delivery.objection
+        return self._delivery.reason_not_to_defer
 
     def watch(self, ddp: DistributedDataParallel) -> None:
         """Has the module tell of its forward passes, and on a GPU of the saving of its weights."""

@@ -178,7 +178,9 @@ class Receiver:
             step=step,
             is_active=first.is_active,
             scale=scale,
-            active=self._control.poll([first.is_active], "avg") if counts_ranks else None,
+            active=self._control.all_reduce_async([first.is_active], "avg")
+            if counts_ranks
+            else None,
             defers=settings.overlap_forward and self._plan.defers and delivery.may_defer,
         )
         return self._backward

@@ -1,6 +1,7 @@
 """Turns groups of buckets into all-reduces, and keeps their rounding errors."""
 
 import dataclasses
+import itertools
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from bucketline._comm.context import Context, Work, succeeds_by
 from bucketline._hook.backward import Backward, Halved
 from bucketline._hook.buffers import Residuals
 from bucketline._hook.checkpoint import Checkpoint
-from bucketline._hook.ddp.layout import Contents, Layout
+from bucketline._hook.ddp.layout import BucketLayout, Layout
 from bucketline._hook.record.recorder import CallRecord, StepRecord
 from bucketline._hook.settings import Settings
 from bucketline._planning import Group
@@ -43,7 +44,7 @@ class Sender:
         self._in_flight: list[_InFlight] = []
         self._errors = Residuals()
         self._error_scale = 1.0  # the loss scale that they are in
-        self._sent_in_this_step: set[Contents] = set()
+        self._sent_in_this_step: set[BucketLayout] = set()
 
     def send(self, backward: Backward, group: Group) -> None:
         """Starts to average the group's buffers."""
@@ -53,9 +54,7 @@ class Sender:
         tensors, errors = self._pieces(layout, buffers), []
         if self._settings.error_feedback:
             self._sent_in_this_step.update(layout)
-            errors = [
-                each for bucket in map(self._errors.pieces, layout, buffers) for each in bucket
-            ]
+            errors = [*itertools.chain(*map(self._errors.pieces, layout, buffers))]
         calls = [(tensors, errors)]
         if self._settings.compression and self._settings.is_deterministic:
             # Which rank rounds an element depends on where it lies, so no plan may move it.
@@ -69,7 +68,7 @@ class Sender:
             )
 
     def gather(self, backward: Backward, halved: Halved) -> list[Work]:
-        """Starts what is left of a group that was reduce-scattered."""
+        """Starts the remaining all-gathers of a group that was reduce-scattered."""
         calls = halved.calls[halved.early :]
         return [self._start(backward.step, halved.group, (), each, half="second") for each in calls]
 
@@ -86,21 +85,21 @@ class Sender:
         return len(self._in_flight)
 
     def wait_for_first(self, calls: int) -> None:
-        """On a GPU only the current stream waits."""
+        """Waits for the oldest calls. On a GPU the current stream waits, and the host does not."""
         for step, group, half, _, size, work in self._in_flight[:calls]:
             work.wait()
             step.calls.append(CallRecord(group, size, self._context.times_of(work), half))
         del self._in_flight[:calls]
 
     def wait(self, *, except_for: StepRecord | None = None) -> None:
-        """Waits for what is in flight. Only the latest step can be left out."""
+        """Waits for the calls in flight. `except_for` must be the latest step."""
         self.wait_for_first(sum(each.step is not except_for for each in self._in_flight))
 
     def end_step(self) -> None:
         self._sent_in_this_step.clear()
 
     def has_sent(self, step: StepRecord | None, deadline: float) -> bool:
-        """Whether all of the step's all-reduces succeed by then. It never raises."""
+        """Whether all of the step's all-reduces succeed by the deadline. It never raises."""
         return all(
             succeeds_by(each.work, deadline) for each in self._in_flight if each.step is step
         )
@@ -114,11 +113,11 @@ class Sender:
     def save(self, saved: Checkpoint, deadline: float) -> Checkpoint:
         if not self._settings.error_feedback:
             return saved
-        unsettled = set(self._sent_in_this_step)
+        unfinished = set(self._sent_in_this_step)
         for each in self._in_flight:
-            if not unsettled.issuperset(each.layout) and not succeeds_by(each.work, deadline):
-                unsettled.update(each.layout)
-        lost = {name for contents in unsettled for name in contents.names}
+            if not unfinished.issuperset(each.layout) and not succeeds_by(each.work, deadline):
+                unfinished.update(each.layout)
+        lost = {name for bucket in unfinished for name in bucket.names}
         if lost:
             warnings.warn(
                 "the saved state lacks the rounding errors of a step that did not finish, for "
@@ -146,7 +145,7 @@ class Sender:
         if not self._settings.sends_parameters_apart:
             return buffers
         pairs = zip(layout, buffers, strict=True)
-        return [piece for contents, buffer in pairs for piece in contents.slices(buffer)]
+        return [piece for bucket, buffer in pairs for piece in bucket.slices(buffer)]
 
     def _reduce_scatter(
         self, backward: Backward, group: Group, layout: Layout, calls: list[_Call]

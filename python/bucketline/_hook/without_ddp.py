@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bucketline._hook.ddp.discovery import uncompiled
 from bucketline._hook.state import HookState
 
-# Idle ones, and those of modules around which a framework has made DDP and may drop it again.
+# States by plain module: idle ones, and those whose DDP module a framework may drop.
 STATES: weakref.WeakKeyDictionary[torch.nn.Module, HookState] = weakref.WeakKeyDictionary()
 
 NOT_FOR_FSDP = (

@@ -74,7 +74,7 @@ def state_of(ddp: object) -> HookState:
 
 
 def new_state(options: Mapping[str, Any]) -> HookState:
-    """For a DDP module that somebody else makes."""
+    """The state for a DDP module that a framework or the user makes."""
     if unknown := options.keys() - _HOOK_OPTIONS - {"process_group"}:
         raise TypeError(
             f"{min(unknown)!r} is none of the hook's options: {_LISTED_OPTIONS}. "
@@ -84,10 +84,10 @@ def new_state(options: Mapping[str, Any]) -> HookState:
 
 
 def bucket_cap_mb(state: HookState, device: torch.device) -> float | None:
-    """For a user who has chosen none. None stands for DDP's own.
+    """The default bucket size. None stands for DDP's own.
 
     A GPU's step can be bound by the host's launches, and then every further bucket slows it. So
-    only the options that live on fine buckets get them there.
+    there only the options that need fine buckets get them.
     """
     settings = state._settings
     is_named_plan = isinstance(settings.plan, str) and settings.plan != "auto"
@@ -100,7 +100,7 @@ def split_options(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The hook's options, and those for DDP.
 
-    The classes that these are `passed_through` on their way to DDP may take some too.
+    DDP's options may include those of the classes that they are `passed_through` on their way.
     """
     others = {name: value for name, value in options.items() if name not in _HOOK_OPTIONS}
     takers = (*passed_through, DistributedDataParallel)

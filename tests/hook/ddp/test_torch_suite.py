@@ -2,6 +2,7 @@
 
 from torch_suite import load_suite, run_test
 
+from prerequisites import needs_packages
 from ranks import run_ranks
 
 # Those that reduce gradients without a hook of their own, and need no GPU. Those of DDP's own
@@ -64,6 +65,7 @@ def _all(folder):
     return {name: run_test(suite, f"test_{name}") for name in NAMES + WITHOUT_A_WHOLE_PASS}
 
 
+@needs_packages("expecttest")
 def test_pytorchs_ddp_tests_pass_through_the_hook(tmp_path):
     """One set of processes runs them all, as importing the suite takes seconds."""
     for passes in run_ranks(2, _all, tmp_path):

@@ -23,14 +23,14 @@ class Link:
     latency: float = 25e-6
     rate: float = 1.25e8
     burst: int = 0
-    sharing: float = 2.0  # what two transfers at once take
+    sharing: float = 2.0  # what two start-ups at once take
     lanes: int = 1  # in use
     probed: int = 0
     world_size = 4
 
     def cost(self, size, algorithm):
         transfer = 1.5 * max(0, size - self.burst) / self.rate
-        return HOPS[algorithm] * self.latency + transfer * (self.sharing if self.lanes > 1 else 1)
+        return HOPS[algorithm] * self.latency * (self.sharing if self.lanes > 1 else 1) + transfer
 
     def run(self, collective, tensors, *, algorithm, as_is, async_op, **_):
         assert as_is and async_op
@@ -70,7 +70,7 @@ def measured(link, size=96 * MIB, packed_share=1.0, stall=0.0, **options):
 @pytest.mark.parametrize("rate", [1.25e6, 1.25e8, 1e10])
 def test_few_probes_and_the_gradients_tell_the_cost_on_any_link(latency, rate):
     network = measured(link := Link(latency, rate))
-    assert link.probed < 17 * MIB
+    assert link.probed < 9 * MIB
     for algorithm, curve in network.curves.items():
         for size in (1024, MIB, 400 * MIB):
             assert curve(size) == pytest.approx(link.cost(size, algorithm), rel=0.01)
@@ -79,7 +79,7 @@ def test_few_probes_and_the_gradients_tell_the_cost_on_any_link(latency, rate):
 
 def test_probes_shrink_with_the_gradients():
     measured(link := Link(), size=MIB)
-    assert link.probed < 0.3 * MIB
+    assert link.probed < 0.15 * MIB
 
 
 @pytest.mark.parametrize(("burst", "stall"), [(32 << 10, 0), (128 << 10, 0.2)])
@@ -101,7 +101,7 @@ def test_beside_compression_a_probe_tells_what_exact_sums_cost():
         assert curve(32 * MIB) == pytest.approx(link.cost(32 * MIB, "direct"), rel=0.01)
 
 
-@pytest.mark.parametrize(("sharing", "found"), [(1.2, 1.2), (1.9, 2), (3, 2)])
-def test_only_a_clear_gain_from_two_lanes_counts(sharing, found):
+@pytest.mark.parametrize(("sharing", "found"), [(0.8, 1), (1.2, 1.2), (3, 2)])
+def test_a_second_lane_can_only_hide_start_ups(sharing, found):
     slowdowns = measured(Link(latency=5e-4, sharing=sharing)).interference
-    assert (slowdowns.startups, slowdowns.transfers) == pytest.approx((1, found), rel=0.01)
+    assert (slowdowns.startups, slowdowns.transfers) == pytest.approx((found, 2), rel=0.01)

@@ -9,7 +9,7 @@ from bucketline import _planning
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class BucketLayout:
     """The parameters of one dense bucket, in the order they lie in its buffer.
 
     DDP reuses a bucket's index after a rebuild, so only `key` tells one bucket from another.
@@ -50,4 +50,4 @@ def shaped_like(parameter: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
 
 
 # The dense buckets of one backward pass, in the order the hook gets them.
-Layout = Sequence[Contents]
+Layout = Sequence[BucketLayout]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bucketline import _streams
 from bucketline._hook.ddp.compiler import is_compiled
 from bucketline._hook.ddp.discovery import uncompiled
-from bucketline._hook.ddp.layout import Contents
+from bucketline._hook.ddp.layout import BucketLayout
 from bucketline._hook.settings import Settings
 from bucketline._planning import Profile
 
@@ -116,7 +116,7 @@ class DdpModule:
 
     @property
     def keeps_its_buckets(self) -> bool:
-        """Whether it has rebuilt them already, or never will."""
+        """Whether DDP has rebuilt its buckets already, or never will."""
         ddp = self.bound()
         return ddp is not None and (self.finds_unused or ddp._has_rebuilt_buckets)
 
@@ -160,7 +160,7 @@ class DdpModule:
             join.enable and join.is_first_joinable and not ddp._divide_by_initial_world_size
         )
 
-    def layout_of(self, parameters: Sequence[torch.Tensor]) -> Contents:
+    def layout_of(self, parameters: Sequence[torch.Tensor]) -> BucketLayout:
         key = tuple(map(id, parameters))
         for each in () if self.parameters else key:
             self._names.setdefault(each, f"parameter {len(self._names)}")
@@ -169,7 +169,7 @@ class DdpModule:
                 f"this HookState serves a DDP module around {self.name}, but got the gradients "
                 "of another; each DDP module needs a HookState of its own"
             )
-        return Contents(key, tuple(parameters), tuple(self._names[each] for each in key))
+        return BucketLayout(key, tuple(parameters), tuple(self._names[each] for each in key))
 
 
 def _check_supported(ddp: DistributedDataParallel) -> None:

@@ -16,7 +16,7 @@ class Delivery:
         return False
 
     @property
-    def objection(self) -> str | None:
+    def reason_not_to_defer(self) -> str | None:
         """What keeps it from deferring, for the report."""
         return None
 
@@ -26,7 +26,7 @@ class Delivery:
         return False
 
     def end_sending(self, backward: Backward) -> None:
-        """Starts the other calls that `deliver` will wait for. It must not wait for other ranks."""
+        """Starts any further calls, or a `Background` for them. Must not wait for other ranks."""
 
     def deliver(self, backward: Backward) -> None:
         """Completes the held futures, whose buckets have all been sent. It may block.
@@ -40,10 +40,10 @@ class Delivery:
         return 0
 
     def begin_forward(self, *, is_profiling: bool) -> None:
-        """Also of a pass without gradients."""
+        """Called for every forward pass, also for one without gradients."""
 
     def end_forward(self, output: object) -> None:
-        """With what the model returned."""
+        """`output` is what the model returned."""
 
     def begin_step(self, *, is_profiling: bool) -> None:
         """Called before a step's first bucket, so it may wait only for earlier steps."""
@@ -59,7 +59,7 @@ class Delivery:
         """DDP has other buckets from this step on."""
 
     def flush(self) -> None:
-        """Settles what the last step left open. Nothing is in flight."""
+        """Finishes the last step's deferred work. No call is in flight."""
 
     def salvage(self) -> None:
         """The communicator has failed. Leaves the user's objects fit to be saved."""
@@ -72,4 +72,4 @@ class Delivery:
         """Starts over from a checkpoint."""
 
     def close(self) -> None:
-        """Takes off whatever it has put on the user's objects."""
+        """Removes its hooks from the user's objects."""

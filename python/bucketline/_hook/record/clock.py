@@ -1,7 +1,7 @@
 """Marks moments in a step, on the device that computes it."""
 
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -11,28 +11,23 @@ from bucketline import _streams
 Mark = Any
 
 
-class Clock(Protocol):
-    def has_reached(self, mark: Mark) -> bool: ...
-    def now(self) -> Mark: ...
-    def reach(self, mark: Mark) -> None: ...
-    def seconds(self, earlier: Mark, later: Mark) -> float: ...
+class Clock:
+    """The host's clock, whose marks are all in the past."""
 
-
-class _HostClock:
-    def now(self) -> float:
+    def now(self) -> Mark:
         return time.monotonic()
 
-    def has_reached(self, mark: float) -> bool:
+    def has_reached(self, mark: Mark) -> bool:
         return True
 
-    def reach(self, mark: float) -> None:
-        """The host's marks are all in the past."""
+    def reach(self, mark: Mark) -> None:
+        """Blocks until the device has got to the mark."""
 
-    def seconds(self, earlier: float, later: float) -> float:
-        return later - earlier
+    def seconds(self, earlier: Mark, later: Mark) -> float:
+        return float(later - earlier)
 
 
-class _CudaClock:
+class _CudaClock(Clock):
     """Marking only queues an event on the current stream. Reading waits for it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -54,4 +49,4 @@ class _CudaClock:
 
 
 def clock_for(device: torch.device) -> Clock:
-    return _CudaClock(device) if _streams.is_gpu(device) else _HostClock()
+    return _CudaClock(device) if _streams.is_gpu(device) else Clock()

@@ -13,7 +13,7 @@ _KEPT_LIMITS = 8
 
 
 class CommonClock:
-    """It counts from the start of the first message on rank 0."""
+    """Time 0 is when rank 0 started the first message."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -24,7 +24,7 @@ class CommonClock:
         )
 
     def stamp(self) -> list[float]:
-        """For a message that is combined by "max", after the one before has been observed."""
+        """Rank 0's start and end of the last message, to be combined by "max" in the next."""
         if self._rank or self._last is None or self._origin is None:
             return [-math.inf, -math.inf]
         return [moment - self._origin for moment in self._last]

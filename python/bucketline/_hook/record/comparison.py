@@ -45,12 +45,12 @@ class RankComparison:
 
     def _start_message(self, figures: Mapping[str, Sequence[float]]) -> Callable[[], Figures]:
         own = {**figures, "clock": self.common_clock.stamp()}
-        poll = self._control.poll([*itertools.chain(*own.values())], "max")
+        answer = self._control.all_reduce_async([*itertools.chain(*own.values())], "max")
 
         def result() -> Figures:
-            values = iter(poll.result())
+            values = iter(answer.result())
             largest: Figures = {name: [next(values) for _ in each] for name, each in own.items()}
-            if times := self._control.context.times_of(poll.work):
+            if times := self._control.context.times_of(answer.work):
                 self.common_clock.observe(largest["clock"], times)
             return largest
 

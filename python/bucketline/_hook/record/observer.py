@@ -20,15 +20,15 @@ _STEP_HOOKS: list[RemovableHandle] = []
 
 
 def _note_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """One hook serves all recorders, since a finalizer must not remove one while torch runs it."""
-    # It must not break the graph of a compiled optimizer, which then goes unseen.
+    """Serves all recorders, since a finalizer that removes a hook can break torch's loop."""
+    # A compiled optimizer goes unrecorded, so that its graph does not break.
     if not torch.compiler.is_compiling():
         for recorder in _RECORDERS:
             recorder.end_update(type(optimizer))
 
 
 class StepObserver:
-    """It watches gradients only where that tells something new, as each costs a call to Python."""
+    """Each watched gradient costs a call to Python, so it watches only those that it must."""
 
     def __init__(self, recorder: Recorder, parameters: Sequence[torch.Tensor]) -> None:
         self._recorder = recorder
@@ -41,16 +41,18 @@ class StepObserver:
             _STEP_HOOKS.append(optimizers.register_optimizer_step_post_hook(_note_optimizer_step))
 
     def follow(self, layout: Layout, *, is_profiling: bool) -> None:
-        """Before a forward pass."""
+        """Chooses the gradients to watch in the coming pass."""
         wanted = (layout, is_profiling, self._recorder.has_unusual_passes)
         if wanted == self._watched:
             return
         self._watched, recorder = wanted, self._recorder
+        recorder.is_profiling = is_profiling
         _remove(self._handles)
         if layout and recorder.has_unusual_passes:
-            # Which of them is ready first depends on whether DDP has rebuilt its buckets.
+            # One of these two is the first gradient, before or after DDP rebuilds its buckets.
             for key in {layout[0].key[0], layout[0].key[-1]}:
                 self._before_gradient(key, functools.partial(_note_backward, recorder))
+        # The times inside a large bucket tell what smaller buckets would gain.
         for bucket in layout if is_profiling else ():
             if bucket.describe().is_split_by(min(FINER_CAPS_MB)):
                 for key in bucket.key:

@@ -12,9 +12,11 @@ NO_GAIN = "deferring would not shorten the step"
 _MOST_CAUSES_SHOWN = 3
 
 
-def overlap_rows(recorder: Recorder, plan: Plan, objection: str | None) -> list[tuple[str, str]]:
+def overlap_rows(
+    recorder: Recorder, plan: Plan, reason_not_to_defer: str | None
+) -> list[tuple[str, str]]:
     """How much was hidden, and what forced a wait in which line of the user's code."""
-    rows = [("overlap", _summary(recorder, plan, objection))]
+    rows = [("overlap", _summary(recorder, plan, reason_not_to_defer))]
     forced = collections.Counter(
         (each.cause, each.place)
         for step in recorder.steps
@@ -26,9 +28,9 @@ def overlap_rows(recorder: Recorder, plan: Plan, objection: str | None) -> list[
     return rows
 
 
-def _summary(recorder: Recorder, plan: Plan, objection: str | None) -> str:
-    if objection is not None:
-        return f"off, because {objection}"
+def _summary(recorder: Recorder, plan: Plan, reason_not_to_defer: str | None) -> str:
+    if reason_not_to_defer is not None:
+        return f"off, because {reason_not_to_defer}"
     if not plan.defers:
         return f"nothing is deferred, because {NO_GAIN}"
     groups = _text.count(sum(bool(group.deferred) for group in plan.groups), "group")

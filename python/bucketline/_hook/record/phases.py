@@ -22,7 +22,7 @@ class Breakdown(NamedTuple):
 
 
 def phases(step: StepRecord) -> Iterator[Phase]:
-    """They follow each other without gaps, beginning with what ends the step before."""
+    """The phases have no gaps. The first is the update for the step before."""
     borders = [] if step.updated is None else [("update", step.updated)]
     for each in step.passes:
         borders += [("other", each.start), ("forward", each.forward_end)]

@@ -77,7 +77,7 @@ class StepRecord:
     backward_end: Mark = None
     end: Mark = None
     submitting: float = 0.0  # the training thread's time in starting all-reduces
-    processor: float = 0.0  # that thread's processor time in backward, on the host
+    processor: float = 0.0  # that thread's processor time in backward, while profiling
     collectives: int = 0
     wire_bytes: int = 0  # to other hosts
     unpacked_bytes: int = 0  # the same, without lossless coding
@@ -96,7 +96,7 @@ class Recorder:
         self._updated: Mark = None
         self._passes: list[Pass] = []
         self._ready_by_parameter: dict[int, Mark] = {}
-        self._is_in_forward = False
+        self._is_in_forward = self.is_profiling = False
         self._processor_at_forward_end = 0.0
         self._sent = (0, 0)
         self.deferral = Deferral()  # of the coming step
@@ -112,7 +112,7 @@ class Recorder:
     def begin_forward(self) -> None:
         passes = self._passes
         if passes and passes[-1].forward_end is None:
-            passes.pop()  # it raised
+            passes.pop()  # that forward pass raised
         elif len(passes) == _KEPT_PASSES:
             merged = passes.pop()
             passes[-1].end = merged.end or merged.forward_end
@@ -124,7 +124,7 @@ class Recorder:
         self._mark_forward_end()
 
     def begin_backward(self) -> None:
-        """Ends a forward pass that runs backward itself, as in Lightning's manual optimization."""
+        """If backward runs inside forward, as Lightning's can, the forward pass ends here."""
         if self._is_in_forward:
             self.has_unusual_passes = True
             since = self._passes[-1].end if self._passes else self._updated or self._start
@@ -142,7 +142,8 @@ class Recorder:
     def _mark_forward_end(self) -> None:
         if self._passes and self._passes[-1].forward_end is None:
             self._passes[-1].forward_end = self.clock.now()
-            self._processor_at_forward_end = time.thread_time()
+            # A system call, at which a busy machine often takes the core away.
+            self._processor_at_forward_end = time.thread_time() if self.is_profiling else 0.0
 
     def begin_step(self, number: int, *, is_timed: bool) -> StepRecord:
         self.begin_backward()
@@ -156,11 +157,11 @@ class Recorder:
     def end_backward(self, step: StepRecord) -> None:
         step.backward_end = self.clock.now()
         step.ready_by_parameter, self._ready_by_parameter = self._ready_by_parameter, {}
-        if step.passes:
+        if step.passes and self.is_profiling:
             step.processor = time.thread_time() - self._processor_at_forward_end
 
     def end_step(self, step: StepRecord, sent: tuple[int, int]) -> None:
-        """`sent` has the wire's bytes and the unpacked ones, since the hook connected."""
+        """`sent` is the total since the hook connected: on the wire, and before packing."""
         step.wire_bytes, step.unpacked_bytes = sent[0] - self._sent[0], sent[1] - self._sent[1]
         self._sent = sent
         step.end = self._start = self.clock.now()
@@ -172,7 +173,7 @@ class Recorder:
             self.clock.reach(self.steps[-1].end)
 
     def longest_step(self) -> float:
-        """Of the last few."""
+        """Of the last five."""
         return max((self.clock.seconds(step.start, step.end) for step in self.timed(5)), default=0)
 
     def timed(self, count: int) -> list[StepRecord]:
@@ -201,6 +202,6 @@ class Recorder:
         )
 
     def late_wait(self, step: StepRecord) -> float:
-        """How long it waited for the deferred groups of the step before."""
+        """How long the step waited for the deferred groups of the step before."""
         updates = step.deferral.late_updates
         return sum(self.clock.seconds(each.start, each.arrival) for each in updates)

@@ -32,7 +32,7 @@ class Report:
     bottleneck: str | None = None
     step_ms_with: Mapping[str, float] = field(default_factory=dict)
     slow_ranks: tuple[int, ...] = ()
-    # Only people read them. They are no field, or `dataclasses.asdict` would give them to programs.
+    # The printed rows. They are not a field, so that `dataclasses.asdict` leaves them out.
     _rows: InitVar[Sequence[Row]] = ()
 
     def __post_init__(self, _rows: Sequence[Row]) -> None:

@@ -11,11 +11,11 @@ from bucketline._hook.record.phases import Breakdown
 _LOG = logging.getLogger("bucketline")
 
 _FEWEST_STEPS = 3
-# A delay counts from a share of the step, and from a time that a busy scheduler does not explain.
+# The least delay, as a share of the step and in seconds. A busy scheduler explains shorter ones.
 _NOTABLE, _GLARING = (0.1, 0.003), (0.25, 0.025)
-# The steps for which it has to last. Only a glaring delay outside the passes is believed at once.
+# The steps for which a delay must last. A glaring one outside forward and backward counts at once.
 _LASTING, _LASTING_IF_GLARING = 24, 14
-# Where most ranks are slow, they count as such at this many times the fastest one's time.
+# Even a majority of ranks counts as slow at this many times the fastest rank's time.
 _FAR_SLOWER = 3
 _PARTS = ("outside", "in")
 
@@ -58,7 +58,7 @@ class Stragglers:
         self._slow_for: dict[int, int] = {}  # steps, by rank
         self._warned_of: set[int] = set()
         self.named: tuple[Straggler, ...] = ()
-        # The typical wait of whichever rank came last, in the steps from this number on.
+        # The median wait of each step's last rank, in the steps from number `since` on.
         self.least_wait, self.since = 0.0, -1
 
     def figures(self, steps: Mapping[int, Breakdown], numbers: range) -> list[float]:
@@ -94,12 +94,12 @@ class Stragglers:
     def _suspects(
         self, ranges: Mapping[int, tuple[_Range, _Range]], is_stale: bool
     ) -> dict[Straggler, int]:
-        """Each with the steps for which it has to last."""
+        """The ranks that are slow now, each with the steps for which its delay must last."""
         busy = {rank: sum(part.middle for part in parts) for rank, parts in ranges.items()}
         step = max(busy.values()) + self.least_wait
         notable, glaring = (max(share * step, least) for share, least in (_NOTABLE, _GLARING))
         if not is_stale:
-            # A rank that makes up for it in the other part holds nobody up.
+            # A rank that is slow in one part but fast in the other holds nobody up.
             least_busy = statistics.median_low(busy.values()) - notable
         elif self.least_wait < notable:
             # The ranks leave a step at different times, so one may wait in the user's collectives.

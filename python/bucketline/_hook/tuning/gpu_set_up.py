@@ -64,4 +64,4 @@ def _time_group(control: Control, tensors: tuple[torch.Tensor, ...], fusion_limi
     for _ in range(4):  # the first only waits for the last rank
         control.context.run("all_reduce", tensors, op="avg", algorithm="nccl")
         marks.append(clock.now())
-    return control.combine([min(map(clock.seconds, marks, marks[1:]))], "max")[0]
+    return control.all_reduce([min(map(clock.seconds, marks, marks[1:]))], "max")[0]

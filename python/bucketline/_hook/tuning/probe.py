@@ -1,9 +1,9 @@
 """The network of a profile: what all-reduces cost.
 
 On the host, the gradients' own all-reduces tell the rate. Probes tell what they cannot: the
-start-up, two lanes at once, and exact sums beside compression. A GPU's all-reduces are not timed,
-so there probes tell everything. They start at the end of a step and run while the link is idle,
-beside the optimizer and the next forward pass.
+start-up, alone and on two lanes, and exact sums beside compression. A GPU's all-reduces are not
+timed, so there probes tell everything. They start at the end of a step and run while the link is
+idle, beside the optimizer and the next forward pass.
 """
 
 import collections
@@ -28,9 +28,9 @@ SMALLEST = 1 << 10
 _ON_HOST = (1 / 16, 1 << 14, 4 << 20)
 _ON_GPU = (1 / 8, 1 << 20, 32 << 20)
 _GROWTH_ON_GPU = 8
-_NO_CLEAR_GAIN = 1.8  # two transfers at once, in the time of so many
 
 _Seconds = Callable[[], float]  # waits for what it times
+_Points = list[tuple[int, float]]  # bytes and seconds
 
 
 class _Case(NamedTuple):
@@ -59,7 +59,8 @@ class Probe:
         # The calls of each case in each round. Noise only adds time, so the fastest round counts.
         self._rounds: dict[_Case, list[list[_Seconds]]] = collections.defaultdict(list)
         self._copies: list[_Seconds] = []
-        self._plans: dict[str, _planning.Plan] = {}  # that the gradients had, by algorithm
+        self._plan = _planning.Plan("single", ())  # of the gradients in the measured steps
+        self._raced: list[str] = []  # their algorithms
 
     def time_algorithms(self, algorithms: Sequence[str], *, only_start_ups: bool = False) -> None:
         sizes = [] if only_start_ups else [self._largest]
@@ -72,76 +73,70 @@ class Probe:
             self._start_round(algorithms[0], self._settings.compression, sizes, lanes=1)
 
     def time_two_lanes(self, algorithm: str) -> None:
-        self._start_round(algorithm, None, [self._largest], lanes=2)
+        self._start_round(algorithm, None, [], lanes=2)
 
     def own_figures(self, steps: Sequence[StepRecord]) -> Figures:
-        """Those named "-..." are negated, since their least over the ranks counts."""
-        self._plans = {
-            step.plan.groups[0].algorithm: step.plan
-            for step in (steps if self._rounds and not self._is_on_gpu else ())
-            if step.plan is not None and step.plan.groups
-        }
-        by_plan = [[step for step in steps if step.plan is plan] for plan in self._plans.values()]
+        """`steps` have the same groups, but not the same algorithms."""
+        sending: dict[str, list[float]] = collections.defaultdict(list)
+        for step in steps if self._rounds and not self._is_on_gpu else ():
+            assert step.plan is not None
+            times = sending[step.plan.groups[0].algorithm]
+            # Stale gradients may still be on their way.
+            if len(step.calls) == step.collectives:
+                times.append(sum(c.times[1] - c.times[0] for c in step.calls if c.times))
+            self._plan = step.plan
+        self._raced = list(sending)
         return {
             "probes": [
                 min(statistics.mean(seconds() for seconds in calls) for calls in rounds)
                 for rounds in self._rounds.values()
             ],
-            # The other ranks' times include waiting for the rank that came last.
-            "-sending": [-statistics.median(map(_time_in_calls, each)) for each in by_plan],
-            # Probes are never packed, so the step without one has the least share.
-            "packed share": [min(map(_packed_share, each)) for each in by_plan],
+            # Negated, since the least counts: the other ranks' include waiting for that rank.
+            "-sending": [-statistics.median(each or [math.inf]) for each in sending.values()],
+            # Probes are never packed, so a step without one has the least share.
+            "packed share": [min(map(_packed_share, steps))],
             "submit": [min(step.submitting / max(step.collectives, 1) for step in steps)],
             "copy": [min(seconds() for seconds in self._copies)],
         }
 
     def network(self, largest: Figures) -> Network:
-        codec, seconds = (
-            self._settings.compression,
-            dict(zip(self._rounds, largest["probes"], strict=True)),
-        )
-        points: dict[tuple[str, str | None], list[tuple[int, float]]] = collections.defaultdict(
-            list
-        )
-        for (algorithm, compression, size, lanes), time in seconds.items():
+        seconds = dict(zip(self._rounds, largest["probes"], strict=True))
+        exact: dict[str, _Points] = collections.defaultdict(list)  # by algorithm
+        compressed: _Points = []
+        for (algorithm, codec, size, lanes), time in seconds.items():
             if lanes == 1:
-                sent = _planning.encoded_bytes(size, "float32", compression)
-                points[algorithm, compression].append((sent, time))
-        real = zip(self._plans.items(), largest["-sending"], largest["packed share"], strict=True)
-        for (algorithm, plan), negated, share in real:
-            if math.isfinite(negated):
-                size = round(
-                    _planning.bytes_sent(plan, self._workload.buckets) * share / len(plan.groups)
-                )
-                start_up, *others = (
-                    next(iter(points.values())) if codec else points[algorithm, None]
-                )
-                # A probe is short enough to fit in a rate limiter's burst, so it counts only
-                # beyond what the gradients tell.
-                beyond = [each for each in others if each[0] > size and not codec]
-                points[algorithm, codec] = [start_up, (size, -negated / len(plan.groups)), *beyond]
-        curves = {key: Curve.through(each) for key, each in points.items()}
+                points = compressed if codec else exact[algorithm]
+                points.append((_planning.encoded_bytes(size, "float32", codec), time))
+        codec = self._settings.compression
+        for algorithm, (size, time) in self._mean_groups(largest).items():
+            if codec:
+                compressed = [next(iter(exact.values()))[0], (size, time)]
+            else:
+                # A probe can fit in a rate limiter's burst, so a larger group overrules it.
+                start_up, probed = exact[algorithm]
+                exact[algorithm] = [start_up, (size, time), *[probed] * (probed[0] > size)]
         return Network(
             self._context.world_size,
-            {name: curve for (name, compression), curve in curves.items() if not compression},
-            {compression: curve for (_, compression), curve in curves.items() if compression},
+            {algorithm: Curve.through(points) for algorithm, points in exact.items()},
+            {codec: Curve.through(compressed)} if codec and compressed else {},
             self._two_at_once(seconds),
             largest["submit"][0],
             device=_streams.kind_of(self._device),
             copy_per_byte=largest["copy"][0],
         )
 
+    def _mean_groups(self, largest: Figures) -> dict[str, tuple[int, float]]:
+        """By algorithm, the bytes that travelled and the time of the gradients' mean group."""
+        count, (share,) = max(len(self._plan.groups), 1), largest["packed share"]
+        size = round(_planning.bytes_sent(self._plan, self._workload.buckets) * share / count)
+        times = zip(self._raced, largest["-sending"], strict=True)
+        return {name: (size, -negated / count) for name, negated in times if negated > -math.inf}
+
     def _two_at_once(self, seconds: dict[_Case, float]) -> Interference:
+        """Only start-ups can gain from a second lane, since one transfer fills a link."""
         pairs = [case for case in seconds if case.lanes == 2]
-        if not pairs:
-            return Interference(startups=2, transfers=2)
-        two_small, two_large = (seconds[case] for case in pairs)
-        small, large = (seconds[case._replace(lanes=1)] for case in pairs)
-        transfers = (two_large - two_small) / (large - small) if large > 2 * small else 2
-        return Interference(
-            startups=min(max(1.0, two_small / max(small, 1e-9)), 2),
-            transfers=max(1.0, transfers) if transfers < _NO_CLEAR_GAIN else 2,
-        )
+        slowdowns = [seconds[case] / max(seconds[case._replace(lanes=1)], 1e-9) for case in pairs]
+        return Interference(startups=max(1.0, min([2.0, *slowdowns])))
 
     def _start_round(
         self, algorithm: str, compression: str | None, sizes: Sequence[int], lanes: int
@@ -149,7 +144,7 @@ class Probe:
         if self._context.world_size == 1:
             return
         # On streams of their own, so that compute never waits for another rank's probes.
-        streams = [_new_stream(self._device) for _ in range(lanes)]
+        streams = [_streams.new(self._device) if self._is_on_gpu else None for _ in range(lanes)]
         calls: dict[int, list[_Seconds]] = collections.defaultdict(list)
         # The first call only waits for the last rank. The ranks leave a small call at different
         # times, which evens out over two.
@@ -196,16 +191,6 @@ class Probe:
             target.copy_(source)
         end, size = clock.now(), repeats * self._largest
         self._copies.append(lambda: clock.seconds(start, end) / size)
-
-
-def _new_stream(device: torch.device) -> _streams.Stream | None:
-    return type(_streams.current(device))(device) if _streams.is_gpu(device) else None
-
-
-def _time_in_calls(step: StepRecord) -> float:
-    """It is infinite while stale gradients are still on their way."""
-    times = [each.times for each in step.calls if each.times]
-    return sum(end - start for start, end in times) if len(times) == step.collectives else math.inf
 
 
 def _packed_share(step: StepRecord) -> float:

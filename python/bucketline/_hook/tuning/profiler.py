@@ -11,7 +11,7 @@ import torch
 from bucketline import _options, _streams
 from bucketline._comm.context import Context
 from bucketline._comm.packing import packed_bytes
-from bucketline._hook.ddp.layout import Contents, Layout
+from bucketline._hook.ddp.layout import BucketLayout, Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.record.comparison import Figures, RankComparison
 from bucketline._hook.record.recorder import Recorder, StepRecord
@@ -74,7 +74,7 @@ class Profiler:
         # The core assumes a low latency. Where that is wrong, `direct` wins by its two hops.
         return [favourite] if favourite in ("direct", "hierarchical") else [favourite, "direct"]
 
-    def note_packed_size(self, bucket: Contents, buffer: torch.Tensor) -> None:
+    def note_packed_size(self, bucket: BucketLayout, buffer: torch.Tensor) -> None:
         """Once for each profile. The buffer must still hold this rank's own gradients."""
         if self._may_pack and bucket.key[0] not in self._packed:
             sizes = map(packed_bytes, bucket.slices(buffer))

@@ -17,7 +17,7 @@ from bucketline._hook.background import Background
 from bucketline._hook.backward import Backward
 from bucketline._hook.control import Control
 from bucketline._hook.ddp.autograd import at_end_of_backward
-from bucketline._hook.ddp.layout import Contents, Layout
+from bucketline._hook.ddp.layout import BucketLayout, Layout
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery.deferred import optimizers
 from bucketline._hook.delivery.deferred.agreement import COMPILED, Agreement
@@ -57,7 +57,7 @@ class Deferred(Synchronous):
         self._first_use = FirstUse(recorder.clock)
         self._gathering = Gathering(control.context, settings, sender, step)
         self._agreement = Agreement(control, module.dense, recorder.clock)
-        self._own_buffers: dict[Contents, torch.Tensor] = {}
+        self._own_buffers: dict[BucketLayout, torch.Tensor] = {}
         self._bytes = sum(each.nbytes for each in module.dense)
         self._bytes_after = self._passes = self._idle_steps = 0
         self._has_told = False
@@ -80,7 +80,7 @@ class Deferred(Synchronous):
         return has_final_buckets and self._agreement.reason_to_stop is None and not self._is_wrapped
 
     @property
-    def objection(self) -> str | None:
+    def reason_not_to_defer(self) -> str | None:
         if self._compiled.need_all_at_once:
             return COMPILED
         if self._is_wrapped:
@@ -125,14 +125,14 @@ class Deferred(Synchronous):
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """The same memory through a storage of its own, so that our views are not the user's."""
-        buffer, contents = backward.buffers[-1], backward.layout[-1]
+        buffer, bucket = backward.buffers[-1], backward.layout[-1]
         if len(backward.layout) == 1:
             self._agreement.ask(backward, is_compiled=self._compiled.need_all_at_once)
         if not backward.defers or not backward.is_active:
             return buffer
-        own = self._own_buffers.get(contents)
+        own = self._own_buffers.get(bucket)
         if own is None or own.data_ptr() != buffer.data_ptr():
-            own = self._own_buffers[contents] = from_dlpack(buffer.detach())
+            own = self._own_buffers[bucket] = from_dlpack(buffer.detach())
         return own
 
     def adopt(self, layout: Layout) -> None:
@@ -171,7 +171,7 @@ class Deferred(Synchronous):
         if self._idle_steps == _STEPS_UNTIL_TELLING and not self._has_told:
             self._has_told = True
             if self._context.rank == 0:
-                reason = self.objection or NO_GAIN
+                reason = self.reason_not_to_defer or NO_GAIN
                 _LOG.warning("overlap_forward gains nothing, because %s; see report()", reason)
 
     def flush(self) -> None:

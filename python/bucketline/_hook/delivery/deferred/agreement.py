@@ -7,7 +7,7 @@ import torch
 
 from bucketline._errors import MismatchError
 from bucketline._hook.backward import Backward
-from bucketline._hook.control import Control, Poll
+from bucketline._hook.control import AsyncResult, Control
 from bucketline._hook.record.clock import Clock
 
 COMPILED = "torch.compile needs all weights at once; compile the model's blocks one by one"
@@ -27,7 +27,7 @@ class Agreement:
     """
 
     reason_to_stop: str | None = None
-    _poll: Poll | None = None
+    _answer: AsyncResult | None = None
     _forced_steps = _steps = 0  # the latter from the first step that defers
     _has_joined = False
 
@@ -47,13 +47,15 @@ class Agreement:
             self._forced_steps = self._forced_steps + 1 if is_forced else 0
             own = _FORCED if self._forced_steps >= _MOST_FORCED_STEPS else self.reason_to_stop
             reason = _REASONS.index(COMPILED if is_compiled else own)
-            self._poll = self._control.poll([reason, self._has_joined, *checksums], "max")
+            self._answer = self._control.all_reduce_async(
+                [reason, self._has_joined, *checksums], "max"
+            )
 
     def read_answer(self) -> None:
-        poll, self._poll = self._poll, None
-        if poll is None:
+        answer, self._answer = self._answer, None
+        if answer is None:
             return
-        reason, has_joined, *checksums = poll.result()
+        reason, has_joined, *checksums = answer.result()
         self.reason_to_stop = _REASONS[int(reason)]
         if len(set(checksums)) > 1 and not has_joined and self._steps > STEPS_PER_CHECKSUM:
             self._fail(checksums)

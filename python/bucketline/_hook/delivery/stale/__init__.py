@@ -1,6 +1,7 @@
 """Pipe-SGD's pipeline of width two: a step gets the gradients of the step before."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -12,12 +13,11 @@ from bucketline._errors import MismatchError
 from bucketline._hook.backward import Backward
 from bucketline._hook.buffers import BucketCopies
 from bucketline._hook.checkpoint import Checkpoint
-from bucketline._hook.control import Control, Poll
+from bucketline._hook.control import AsyncResult, Control
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery import Delivery
-from bucketline._hook.delivery.stale.accumulation import AccumulationGuard
 from bucketline._hook.delivery.stale.idle_step import IdleStep
-from bucketline._hook.delivery.stale.misuse import LoopGuard
+from bucketline._hook.delivery.stale.misuse import AccumulationGuard, OptimizerGuard
 from bucketline._hook.delivery.stale.overflow import overflows
 from bucketline._hook.delivery.stale.unused import UnusedParameters
 from bucketline._hook.delivery.synchronous import Synchronous
@@ -44,27 +44,28 @@ class Stale(Delivery):
         self._has_resumed = saved.steps > 0
         self._outgoing = BucketCopies()
         self._pending = BucketCopies(saved.pending)  # empty until the pipeline has filled
-        self._pending_scale = saved.pending_scale  # how many times the true gradients those are
+        self._pending_scale = saved.pending_scale  # their factor over the true gradients
         self._unused = UnusedParameters(module.parameters, saved.absent)
-        self._pending_step: StepRecord | None = None  # that sent them
-        self._overflow: Poll | None = None  # with a GradScaler
-        self._is_skipping = False  # this step, which GradScaler will skip too
-        self._progress: Poll | None = None
+        self._pending_step: StepRecord | None = None  # the step that sent them
+        self._overflow: AsyncResult | None = None  # with a GradScaler
+        self._is_skipping = False  # after an overflow, in a step that GradScaler skips
+        self._progress: AsyncResult | None = None
         self._has_compared_progress = False
-        self._guard = AccumulationGuard(module.dense, some_go_unused=module.finds_unused)
-        self._loop = LoopGuard(module.dense, self._settings.grad_scaler)
+        self._accumulation = AccumulationGuard(module.dense, some_go_unused=module.finds_unused)
+        self._optimizers = OptimizerGuard(module.dense, self._settings.grad_scaler)
         # After the guard, whose optimizer hook needs the gradients that this one hides.
         self._idle_step = IdleStep(module.parameters.values())
-        self._remove_hooks = weakref.finalize(
-            self, _remove_hooks, self._idle_step, self._guard, self._loop
-        )
+        hooks = contextlib.ExitStack()
+        for owner in (self._accumulation, self._optimizers, self._idle_step):
+            hooks.enter_context(owner.hooks)
+        self._remove_hooks = weakref.finalize(self, hooks.close)
 
     def staleness(self, step: int) -> int:
         first = max(self._settings.warmup_steps, self._module.first_step_with_final_buckets)
         return int(step >= first or bool(self._pending.by_name))
 
     def begin_step(self, *, is_profiling: bool) -> None:
-        self._loop.note_pass()
+        self._optimizers.note_pass()
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """A copy, since the next backward pass overwrites DDP's buffer."""
@@ -75,11 +76,11 @@ class Stale(Delivery):
 
     def end_sending(self, backward: Backward) -> None:
         if not self._has_compared_progress:
-            self._progress = self._poll_progress(backward.step)
+            self._progress = self._send_progress(backward.step)
         if backward.step.staleness and self._settings.scales_loss:
             buffers = [backward.buffers[index] for index in backward.futures]
             own = overflows(buffers, self._settings.compression)
-            self._overflow = self._control.poll([bool(own)], "max")
+            self._overflow = self._control.all_reduce_async([bool(own)], "max")
 
     def deliver(self, backward: Backward) -> None:
         if self._progress is not None:
@@ -107,15 +108,16 @@ class Stale(Delivery):
             self._swap_copies(backward)
         # A marked gradient is clipped by other kernels, and a resumed run must keep its bits.
         if not (self._has_resumed and self._settings.is_deterministic):
-            self._loop.scaler_guard.mark_gradients()
+            self._optimizers.mark_gradients()
 
     def _swap_copies(self, backward: Backward) -> None:
         if self._is_skipping:
             self._is_skipping = False
             return
         if self._pending.by_name:
-            self._idle_step.remove()
-            self._guard.note_delivery()
+            self._idle_step.is_now = False
+            self._idle_step.hooks.close()
+            self._accumulation.note_delivery()
         else:
             self._idle_step.is_now = True
         if self._module.finds_unused and backward.is_active:
@@ -146,16 +148,16 @@ class Stale(Delivery):
     def close(self) -> None:
         self._remove_hooks()
 
-    def _poll_progress(self, step: StepRecord) -> Poll:
+    def _send_progress(self, step: StepRecord) -> AsyncResult:
         """Ranks that resumed differently would apply different gradients, and never notice."""
         context = self._control.context
         own = [0.0] * context.world_size + [not self._pending.by_name]
         own[context.rank] = 2 * step.number + step.staleness
         # On the gradients' lane, so that a rank which loaded nothing is caught too.
-        return Control(context, lane=0).poll(own, "sum")
+        return Control(context, lane=0).all_reduce_async(own, "sum")
 
-    def _compare_progress(self, poll: Poll) -> None:
-        *progress, without_gradient = poll.result()
+    def _compare_progress(self, answer: AsyncResult) -> None:
+        *progress, without_gradient = answer.result()
         usual = collections.Counter(progress).most_common(1)[0][0]
         if odd := [rank for rank, value in enumerate(progress) if value != usual]:
             raise MismatchError(
@@ -171,8 +173,3 @@ class Stale(Delivery):
             )
             self._pending = BucketCopies()
         self._progress, self._has_compared_progress = None, True
-
-
-def _remove_hooks(*owners: IdleStep | AccumulationGuard | LoopGuard) -> None:
-    for owner in owners:
-        owner.remove()

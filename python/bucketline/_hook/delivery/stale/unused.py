@@ -1,4 +1,4 @@
-"""Delays a parameter's having no gradient, along with the gradients."""
+"""Under staleness, `.grad` is None one step after no rank used the parameter."""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,7 +8,7 @@ from bucketline._hook.ddp.autograd import after_ddp_has_finished
 
 
 class UnusedParameters:
-    """DDP leaves `.grad` alone if no rank used a parameter in this step; the last one counts."""
+    """DDP skips `.grad` by this step's use of a parameter, but the step before has to decide."""
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], absent: Iterable[str]) -> None:
         self._parameters = parameters
