@@ -24,6 +24,22 @@ peer::Counters* counters_in(std::byte* memory, size_t slot_bytes) {
   return reinterpret_cast<peer::Counters*>(memory + Settings::kStagingSlots * slot_bytes);
 }
 
+// Where the tensors' values lie when these chunks of a piece are gathered at `memory`.
+std::vector<Part> parts_of(const SpanList& tensors, const CellMap& cells, size_t unit,
+                           const Piece::Stretches& side, const std::vector<bool>& chunks,
+                           std::byte* memory) {
+  std::vector<Part> parts;
+  for (size_t chunk = 0; chunk < side.size(); ++chunk) {
+    if (!chunks[chunk]) continue;
+    const Stretch& stretch = side[chunk];
+    cells.for_each_piece(stretch.start / unit, stretch.bytes / unit, [&](const auto& part) {
+      parts.push_back({&tensors.spans()[part.tensor], part.offset * unit, part.count * unit,
+                       memory + stretch.place + part.position * unit});
+    });
+  }
+  return parts;
+}
+
 }  // namespace
 
 Stager::Access::Access(const Schedule& schedule, Collective collective)
@@ -87,31 +103,37 @@ void Stager::enqueue(const Operation& operation, peer::Transport* peers, const W
   counters = counters_in(pinned_.on_device(), slot_bytes_);
   const CellMap input(call.input(), call.dtype, request.compression);
   const CellMap output(call);
+  const size_t unit = size_of(call.dtype);
+  const bool needs_kernels = in_stages || shrinks(request.compression, call.dtype);
   const auto run_stage = [&](Stage stage, size_t i) {
-    if (in_stages)
-      executor_.run_stage(pieces[i].call_in(on_device(i), call), form, stage, peers, check);
+    if (!in_stages) return;
+    executor_.run_stage(pieces[i].call_in(on_device(i), call), form, stage, peers, check);
+  };
+  const auto residuals = [&](size_t i) {
+    return parts_of(call.residual, output, unit, pieces[i].residual, rank.reads, on_device(i));
   };
   const auto send = [&](const Piece& piece, size_t i) {
-    if (shrinks(request.compression, call.dtype) ||
-        piece.input.back().bytes < piece.input.back().room) {
+    const auto parts = parts_of(call.input(), input, unit, piece.input, rank.reads, on_device(i));
+    if (needs_kernels || !copy_directly(cudaMemcpyDeviceToHost, parts, i)) {
+      // Padding shares its cell's scale with the values.
       require_success(cudaMemsetAsync(on_device(i), 0, piece.bytes, stream_), "clear the padding");
+      move_parts(Direction::kFuse, parts, {}, stream_);
+      move_parts(Direction::kFuse, residuals(i), {}, stream_);
+      run_stage(Stage::kFirst, i);
+      copy_slot(cudaMemcpyDeviceToHost, piece.input, host.reads, i);
+      copy_slot(cudaMemcpyDeviceToHost, piece.residual, host.reads, i);
     }
-    move_tensors(Direction::kFuse, input, call.input(), call.dtype, piece.input, rank.reads, i);
-    move_tensors(Direction::kFuse, output, call.residual, call.dtype, piece.residual, rank.reads,
-                 i);
-    run_stage(Stage::kFirst, i);
-    copy_slot(cudaMemcpyDeviceToHost, piece.input, host.reads, i);
-    copy_slot(cudaMemcpyDeviceToHost, piece.residual, host.reads, i);
     values_.write(stream_, &counters->arrivals, first + i + 1);
   };
   const auto receive = [&](const Piece& piece, size_t i) {
+    const auto parts = parts_of(call.output, output, unit, piece.output, rank.writes, on_device(i));
     values_.wait(stream_, &counters->credits, first + i + 1);
+    if (!needs_kernels && copy_directly(cudaMemcpyHostToDevice, parts, i)) return;
     copy_slot(cudaMemcpyHostToDevice, piece.output, host.writes, i);
     copy_slot(cudaMemcpyHostToDevice, piece.residual, host.reads, i);
     run_stage(Stage::kLast, i);
-    move_tensors(Direction::kUnfuse, output, call.output, call.dtype, piece.output, rank.writes, i);
-    move_tensors(Direction::kUnfuse, output, call.residual, call.dtype, piece.residual, rank.reads,
-                 i);
+    move_parts(Direction::kUnfuse, parts, {}, stream_);
+    move_parts(Direction::kUnfuse, residuals(i), {}, stream_);
   };
   constexpr size_t kLag = Settings::kStagingSlots - 1;
   for (size_t i = 0; i < pieces.size() + kLag; ++i) {
@@ -129,20 +151,20 @@ std::byte* Stager::on_host(size_t piece) const {
   return memory_->data() + piece % Settings::kStagingSlots * slot_bytes_;
 }
 
-void Stager::move_tensors(Direction direction, const CellMap& cells, const SpanList& tensors,
-                          DType dtype, const Piece::Stretches& side,
-                          const std::vector<bool>& chunks, size_t piece) const {
-  const size_t unit = size_of(dtype);
-  std::vector<Part> parts;
-  for (size_t chunk = 0; chunk < side.size(); ++chunk) {
-    const Stretch& stretch = side[chunk];
-    if (!chunks[chunk] || stretch.bytes == 0) continue;
-    cells.for_each_piece(stretch.start / unit, stretch.bytes / unit, [&](const auto& part) {
-      parts.push_back({&tensors.spans()[part.tensor], part.offset * unit, part.count * unit,
-                       on_device(piece) + stretch.place + part.position * unit});
-    });
+// Large contiguous parts need no gathering, and so take nothing from the multiprocessors. Returns
+// false for any others.
+bool Stager::copy_directly(cudaMemcpyKind kind, const std::vector<Part>& parts,
+                           size_t piece) const {
+  const auto is_large = [](const Part& part) {
+    return part.tensor->is_contiguous() && part.bytes > kLargestInlinedCopy;
+  };
+  if (!std::ranges::all_of(parts, is_large)) return false;
+  for (const auto& [tensor, offset, bytes, fused] : parts) {
+    std::byte* slot = on_host(piece) + (fused - on_device(piece));
+    kind == cudaMemcpyDeviceToHost ? copy_async(slot, tensor->data + offset, bytes, stream_)
+                                   : copy_async(tensor->data + offset, slot, bytes, stream_);
   }
-  move_parts(direction, parts, {}, stream_);
+  return true;
 }
 
 void Stager::copy_slot(cudaMemcpyKind kind, const Piece::Stretches& side,

@@ -40,11 +40,9 @@ class Stager {
 
   std::byte* on_device(size_t piece) const;
   std::byte* on_host(size_t piece) const;
-  void move_tensors(kernels::Direction direction, const CellMap& cells, const SpanList& tensors,
-                    DType dtype, const Piece::Stretches& side, const std::vector<bool>& chunks,
-                    size_t piece) const;
   void copy_slot(cudaMemcpyKind kind, const Piece::Stretches& side, const std::vector<bool>& chunks,
                  size_t piece) const;
+  bool copy_directly(cudaMemcpyKind kind, const std::vector<Part>& parts, size_t piece) const;
 
   const Topology topology_;
   const Shape shape_;
