@@ -97,6 +97,9 @@ class Stream:
         _call("cudaStreamSynchronize", self.handle)
 
 
+device = contextlib.nullcontext
+
+
 def current_stream(device=None):
     return Stream(handle=controls().stand_in_current_stream())
 

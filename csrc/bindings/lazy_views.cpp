@@ -1,7 +1,5 @@
 #include "bindings/lazy_views.h"
 
-#include <optional>
-
 #include "bindings/scopes.h"
 
 namespace py = pybind11;
@@ -53,12 +51,11 @@ void LazyViews::write_back() {
     lock.lock();
   }
   const Entered for_inference_tensors(py::module_::import("torch").attr("inference_mode")());
-  // Any thread may get here. The copy must follow the receiver's earlier work, and blocks until
-  // done.
-  std::optional<Entered> on_its_stream;
-  if (stream_)
-    on_its_stream.emplace(py::module_::import("bucketline._streams").attr("using")(stream_));
-  for (const auto& [view, copy] : std::exchange(written_, {})) view.attr("copy_")(copy);
+  for (const auto& [tensor, copy] : std::exchange(written_, {})) {
+    // Any thread may get here, and an upload must follow the receiver's earlier work.
+    stream_ ? py::module_::import("bucketline._streams").attr("upload")(stream_, tensor, copy)
+            : tensor.attr("copy_")(copy);
+  }
 }
 
 }  // namespace bucketline::bindings

@@ -97,6 +97,7 @@ Progress Lane::advance_phases() {
       start(agreement, decide(agreement, false, agreement_decision_));
     } else {
       start(operation);
+      if (operation.pieces) return Progress::kMoved;  // or the engine might begin a long sleep
     }
   }
   if (phase_ == Phase::kBeforePiece) {

@@ -35,6 +35,13 @@ def using(stream: Stream) -> contextlib.AbstractContextManager[None]:
     return cuda.stream(stream)
 
 
+def upload(stream: Stream, target: torch.Tensor, source: torch.Tensor) -> None:
+    """Blocks until it is there. On a thread without a device, it still leaves GPU 0 alone."""
+    with cuda.device(stream.device), using(stream):
+        target.copy_(source)
+        stream.synchronize()
+
+
 def switch_to(stream: Stream) -> None:
     """For this thread, which also takes the stream's device."""
     cuda.set_stream(stream)

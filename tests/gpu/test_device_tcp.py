@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from on_device import assert_host_runs_ahead, delay, die_once, gpu_or_stand_in, run_on, streams_of
+from on_device import assert_host_runs_ahead, delay, die_once, gpu_or_stand_in, run_on
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketline
 from bucketline import Communicator, _streams
 from comm.reference import noise
+from hook.deferring import deferring
 from hook.harness import Mlp, assert_close, assert_identical, batch, hooked, seeded, train
 from pretended_hosts import pretend_hosts
 from ranks import run_ranks
@@ -29,6 +30,14 @@ def _pretend(hosts, _device):
     pretend_hosts(hosts)
 
 
+def _late(values, device):
+    """A copy that the device has yet to write, so that a call which does not wait sees zeros."""
+    uploaded = values.to(device)
+    late = torch.zeros_like(uploaded)
+    delay(device)
+    return late.copy_(uploaded)
+
+
 def _loss(device, model, number):
     return model(batch(number).to(device)).square().mean()
 
@@ -40,8 +49,7 @@ def _sums_and_packs(device):
         sparse[::100_000] = comm.rank + 1
         comm.all_reduce(expected := sparse.double())
         before = comm._context.wire_bytes()[0]
-        delay(device)
-        work = comm.all_reduce(tensor := sparse.to(device), lane=1, async_op=True)
+        work = comm.all_reduce(tensor := _late(sparse, device), lane=1, async_op=True)
         assert torch.equal(work.get_future().wait()[0].cpu(), expected.float())
         work.wait(timeout=60)
         assert work.is_completed() and torch.equal(tensor.cpu(), expected.float())
@@ -56,7 +64,11 @@ def _calls_that_nccl_is_not_asked_for(device):
     with Communicator(timeout=60) as comm:
         rank, size = comm.rank, comm.world_size
         own, whole = noise(rank, 7).to(device), torch.zeros(7 * size, device=device)
-        comm.gather(whole, own, root=1)
+        # Only the root has a result, but no rank's future may end before its input was read.
+        comm.gather(
+            whole if rank == 1 else None, copy := own.clone(), root=1, async_op=True
+        ).get_future().wait()
+        copy.zero_()
         comm.scatter(returned := torch.empty_like(own), whole, root=1)
         assert torch.equal(returned, own)
 
@@ -75,8 +87,7 @@ def _calls_that_nccl_is_not_asked_for(device):
         assert flags.tolist() == [True] * size + [False]
 
         # Every rank sends first, which NCCL allows only within a group.
-        delay(device)
-        outgoing = noise(rank, LARGE).to(device).view(2, -1).T
+        outgoing = _late(noise(rank, LARGE), device).view(2, -1).T
         incoming = torch.zeros(LARGE // 2, 4, device=device)[:, ::2]
         works = [
             comm.send(outgoing, (rank + 1) % size, async_op=True),
@@ -116,13 +127,15 @@ def test_communicator(kind, hosts):
 
 def _gradients_given_by_rank(device, **options):
     """Its gradients are the same on either device, so the results can be compared bit for bit."""
-    ddp = hooked(_Given().to(device), deterministic=True, lossless=True, **options)
+    make = deferring if options.pop("defers", False) else hooked
+    ddp = make(_Given().to(device), deterministic=True, lossless=True, **options)
     optimizer = torch.optim.SGD(ddp.parameters(), lr=1, foreach=False)
     for step in range(14):
         optimizer.zero_grad()
         ddp(step).backward()
         optimizer.step()
     weights = [each.detach().cpu() for each in ddp.parameters()]
+    assert bucketline.state_of(ddp).report().wire_bytes_per_step or dist.get_rank() > 0
     bucketline.state_of(ddp).close()
     return weights
 
@@ -143,7 +156,7 @@ def _train_in_each_way(device, **options):
         {"compression": "int8"},
         {"compression": "fp16", "staleness": 1, "warmup_steps": 2},
         {"plan": "asc-wfbp", "lanes": 2},
-        {"overlap_forward": True},
+        {"defers": True},
     ]
     return [_gradients_given_by_rank(device, **way, **options) for way in ways]
 
@@ -178,7 +191,8 @@ def _as_a_backend(device):
 
     rank = ours.rank()
     own, other = torch.full((5,), rank + 1.0, device=device), torch.zeros(5, device=device)
-    with streams_of(device).stream(streams_of(device).Stream()):
+    (side := _streams.new(device)).wait_stream(_streams.current(device))
+    with _streams.using(side):
         both = [(dist.isend, own), (dist.irecv, other)]
         for work in dist.batch_isend_irecv([dist.P2POp(*each, 1 - rank, ours) for each in both]):
             work.wait()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 from bucketline import _core
 from bucketline._backend.versions import CallbackWork, untraced
@@ -95,7 +96,7 @@ class Work(dist.Work):
 
     @untraced
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        if self._future is None and any(map(_core.is_on_gpu, self._parts)):
+        if self._future is None and self._is_on_a_stream():
             self._future = future_on_gpu(self._parts, self._results())
         if self._future is None:
             # DDP's C++ takes the value of `set_exception` for tensors and crashes. It understands
@@ -106,6 +107,11 @@ class Work(dist.Work):
             self._settle_from(0, outcome, None)
             self._after_callbacks = after_callbacks
         return self._future  # type: ignore[no-any-return]
+
+    def _is_on_a_stream(self) -> bool:
+        if self._parts:
+            return any(map(_core.is_on_gpu, self._parts))
+        return any(each.is_cuda for each in tree_leaves(self._results()))
 
     @untraced
     def _settle_from(self, index: int, outcome: Any, error: Error | None) -> None:

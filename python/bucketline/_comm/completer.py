@@ -1,5 +1,6 @@
 """Acts on asynchronous calls as they end, without anyone having to wait for them."""
 
+import contextlib
 import itertools
 import logging
 import threading
@@ -106,12 +107,16 @@ class Completer:
 
 def future_on_gpu(works: Sequence[_core.Work], results: list[Any]) -> "torch.futures.Future[Any]":
     """As with NCCL, it is done at once, and makes the stream of whoever uses it wait instead."""
-    device = next((each.device for each in tree_leaves(results)), None)
-    if device is None:
-        (empty := torch.futures.Future[Any]()).set_result(results)
-        return empty
-    future = torch.futures.Future[Any](devices=_streams.devices_of_future(device))
-    with _streams.using(type(_streams.current(device))(device)):
+    tensors = filter(torch.is_tensor, tree_leaves(results))
+    device = next((each.device for each in tensors if _streams.is_gpu(each.device)), None)
+    future: torch.futures.Future[Any] = torch.futures.Future(
+        devices=device and _streams.devices_of_future(device)
+    )
+    with contextlib.ExitStack() as stack:
+        # A future orders streams only through its tensors. Without any, the caller's stream waits.
+        if device is not None:
+            (side := _streams.new(device)).wait_stream(_streams.current(device))
+            stack.enter_context(_streams.using(side))
         for work in works:
             work.wait()
         future.set_result(results)
