@@ -24,7 +24,7 @@ PROGRAMS = WORK / "tests" / "cuda"
 # Leaves time within 10 minutes for starting up and for the report.
 SECONDS = 540
 _MODULE = sysconfig.get_config_var("EXT_SUFFIX")
-_PACKAGE = ("msgspec", "numpy")
+_PACKAGE = ("charset-normalizer", "msgspec", "numpy")
 _FRAMEWORKS = {"lightning": ("lightning",), "transformers": ("transformers", "accelerate")}
 
 

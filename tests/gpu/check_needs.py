@@ -12,7 +12,7 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parents[2]
 CARRY = ROOT / "build" / "gpu-carry"
 # A machine that is set up for torch has the other packages, or they are too large to carry.
-CARRIED = ("accelerate", "msgspec", "psutil", "pybind11", "pytest")
+CARRIED = ("accelerate", "charset-normalizer", "msgspec", "psutil", "pybind11", "pytest")
 _TOOLS = ("cmake", "compute-sanitizer", "ninja", "nvcc")
 _LOWEST = {
     **dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())),
@@ -43,7 +43,8 @@ def install_wheels(site):
     """Only what this Python lacks goes into `site`, which is then first on its path."""
     shutil.rmtree(site, ignore_errors=True)
     lacking = [name for name in CARRIED if lack_of(name)]
-    wheels = [each for name in lacking for each in (CARRY / "wheels").glob(f"{name}-*.whl")]
+    patterns = [f"{name.replace('-', '_')}-*.whl" for name in lacking]
+    wheels = [each for pattern in patterns for each in (CARRY / "wheels").glob(pattern)]
     if wheels:
         _pip("install", "--no-index", "--no-compile", "--target", site, *wheels)
     sys.path.insert(0, str(site))
