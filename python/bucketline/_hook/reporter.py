@@ -70,6 +70,8 @@ class Reporter:
         rows = summary_rows(report, has_settled, unpacked)
         if stragglers.named and not is_held:
             rows.append(("straggler", describe(stragglers.named)))
+        if levelling := stragglers.levelling():
+            rows.append(("batches", levelling))
         if zero:
             rows.append(
                 ("ZeRO", f"{zero * 1e3:,.2f} ms a step to update and broadcast the weights")

@@ -85,6 +85,24 @@ def test_with_staleness_only_a_rank_that_sets_the_pace_is_named():
     assert not Job(2).run(waiting_for_the_loss, is_stale=True)
 
 
+@pytest.mark.parametrize(
+    ("times", "factors"),
+    [
+        ([USUAL, (0.01, 0.2)], "rank 1 by 0.67, and the others' by 1.33"),
+        ([USUAL, (0.02, 0.2)], "rank 1 by 0.63, and the others' by 1.37"),
+        ([USUAL, None, USUAL, (0.01, 0.4)], "rank 3 by 0.33, and the others' by 1.33"),
+        ([USUAL, (0.41, 0.1)], None),
+        ([USUAL, USUAL], None),
+    ],
+)
+def test_batches_that_would_level_unequal_ranks(times, factors):
+    job = Job(len(times))
+    for _ in range(3):
+        job.run(times)
+    expected = factors and f"to level the ranks, multiply the batch of {factors}"
+    assert job.ranks[0].levelling() == expected
+
+
 def test_a_wait_that_the_loop_forces_is_not_blamed_on_other_ranks():
     free = predict(workload([0.5], [4], forward=0.3), linear(0, 1e-9), plan([0]))
     ema = ForcedWait("lerp_ of a weight", "train.py:7", 1.0)

@@ -57,6 +57,7 @@ class Stragglers:
         self._rank, self._hostnames = rank, hostnames
         self._slow_for: dict[int, int] = {}  # steps, by rank
         self._warned_of: set[int] = set()
+        self._times: dict[int, tuple[float, float]] = {}  # outside the passes and in them, by rank
         self.named: tuple[Straggler, ...] = ()
         # The median wait of each step's last rank, in the steps from number `since` on.
         self.least_wait, self.since = 0.0, -1
@@ -79,6 +80,7 @@ class Stragglers:
             return
         waits = [-each for each in figures[-len(numbers) :] if each > -math.inf]
         self.least_wait, self.since = statistics.median(waits), numbers.start
+        self._times = {rank: (first.middle, last.middle) for rank, (first, last) in ranges.items()}
         suspects = self._suspects(ranges, is_stale)
         self._slow_for = {
             each.rank: self._slow_for.get(each.rank, 0) + len(numbers) for each in suspects
@@ -90,6 +92,21 @@ class Stragglers:
         if self._rank == 0 and (new := [e for e in lasting if e.rank not in self._warned_of]):
             self._warned_of.update(each.rank for each in new)
             _LOG.warning("the other ranks wait for a straggler: %s", describe(new))
+
+    def levelling(self) -> str | None:
+        """By what to scale the batches so that all ranks end together, if some compute slowly."""
+        slow = [each.rank for each in self.named if each.part == "in"]
+        times = self._times.values()
+        if not slow or not all(passes for _, passes in times):
+            return None
+        # Each rank then takes `step`, and the factors average 1.
+        step = sum(1 + outside / passes for outside, passes in times) / sum(1 / p for _, p in times)
+        factors = {r: max(0.0, step - outside) / p for r, (outside, p) in self._times.items()}
+        listed = ", of ".join(f"rank {rank} by {factors.pop(rank):.2f}" for rank in slow)
+        others = statistics.fmean(factors.values())
+        return (
+            f"to level the ranks, multiply the batch of {listed}, and the others' by {others:.2f}"
+        )
 
     def _suspects(
         self, ranges: Mapping[int, tuple[_Range, _Range]], is_stale: bool

@@ -19,6 +19,7 @@ from bucketline._planning.simulator.bounds import Deadlines
 _LEAST_GAIN = 0.02
 _PARTS = (2, 4, 8, 16, 32)
 _PARTS_TO_REFINE = 16
+_MOST_TRIALS = 64
 # Deferring more than fits costs little, and keeps a faster link from running dry.
 _OVERBOOKING = 1.15
 _DIGITS = 4
@@ -35,9 +36,13 @@ def with_deferral(
     if problem.workload.compute >= to_beat:
         return plain
     groups = _regrouped(problem, plain, splits) if regroups else plain
-    # The update of a group that is not deferred comes first, and hides the others' all-gathers.
-    firsts = range(0, len(groups), 1 + len(groups) // 8)
-    best = min((_deferring(problem, groups, splits, at) for at in firsts), key=problem.step_time)
+    # Deferring a group can be of no use once earlier ones are deferred too. And if it is not
+    # deferred, its update comes first and hides the others' all-gathers.
+    best, left_out = _deferring(problem, groups, splits), list[int]()
+    for number in range(min(len(groups), _MOST_TRIALS)):
+        trial = _deferring(problem, groups, splits, [*left_out, number])
+        if problem.step_time(trial) <= problem.step_time(best):
+            best, left_out = trial, [*left_out, number]
     return best if problem.step_time(best) < to_beat else plain
 
 
@@ -66,14 +71,15 @@ def _cuts(problem: Problem, parts: int) -> list[set[int]]:
 
 
 def _deferring(
-    problem: Problem, groups: Sequence[Group], splits: bool, first: int = 0
+    problem: Problem, groups: Sequence[Group], splits: bool, left_out: Sequence[int] = ()
 ) -> list[Group]:
-    """Those from `first` on defer what shortens backward and arrives in time."""
+    """All but those `left_out` defer what shortens backward and arrives in time."""
     workload, costs, pace = problem.workload, problem.costs, problem.network.contention.pace
     halves = {
         number: halves_of(Group(group.buckets, deferred=1.0), workload, costs)
         for number, group in enumerate(groups)
-        if number >= first and all(workload.buckets[at].needed is not None for at in group.buckets)
+        if number not in left_out
+        and all(workload.buckets[at].needed is not None for at in group.buckets)
     }
     by_need = sorted(halves, key=lambda number: (halves[number].needed, -number))
 
