@@ -10,6 +10,7 @@ from pathlib import Path
 from bench.experiments import (
     advice,
     backend,
+    clusters,
     collectives,
     convergence,
     faults,
@@ -47,6 +48,8 @@ SECTIONS: dict[str, Section] = {
     "types": collectives.dtypes_and_lists,
     "crowded": collectives.crowded,
     "tcp": collectives.over_tcp,
+    "capped-flows": clusters.capped_flows,
+    "set-up": clusters.set_up,
     "backend": backend.on_one_host,
     "backend-links": backend.on_a_network,
     "advice": advice.followed,

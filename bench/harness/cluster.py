@@ -85,6 +85,32 @@ class Cluster:
         for number, host in enumerate(self._hosts):
             _limit_link(host, self._switch, number, gbit)
 
+    def cap_flows(self, gbit: float) -> None:
+        """Limits each TCP connection between two hosts, as clouds do, until the next set_rate()."""
+        if len(self._hosts) != 2 or self._gbit is None:
+            raise ValueError("capped flows need two hosts and a rate")
+        link, flow = (
+            f"{round(rate * 1e9)}bit burst 128k cburst 128k" for rate in (self._gbit, gbit)
+        )
+        # Connections differ in the port of the second host, which dials. Linux gives it even ones.
+        for host, port_bits in zip(self._hosts, (0x1FE, 0x1FE << 16), strict=True):
+            u32 = "filter add dev eth0 parent 1: protocol ip prio 1"
+            commands = [
+                "qdisc del dev eth0 root",
+                "qdisc add dev eth0 root handle 1: htb",
+                f"class add dev eth0 parent 1: classid 1:1 htb quantum 65536 rate {link}",
+                f"{u32} handle 2: u32 divisor 256",
+                f"{u32} u32 match u32 0 0 hashkey mask {port_bits:#x} at 20 link 2:",
+            ]
+            for number in range(256):
+                leaf = f"1:{0x100 + number:x}"
+                commands += [
+                    f"class add dev eth0 parent 1:1 classid {leaf} htb quantum 65536 rate 100kbit "
+                    f"ceil {flow}",
+                    f"{u32} u32 ht 2:{number:x}: match u32 0 0 flowid {leaf}",
+                ]
+            _configure(host, "tc", *commands)
+
     def set_congestion_control(self, name: str) -> None:
         """For later connections between the hosts, in place of the machine's default."""
         for host in self._hosts:
