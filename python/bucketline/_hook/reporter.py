@@ -51,7 +51,9 @@ class Reporter:
         sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]
         # The median passes over a step with probes. On a GPU, NCCL may carry the gradients.
         wire, unpacked = (
-            statistics.median_low(sent) if sent and not hook.module.is_on_gpu else (None, None)
+            statistics.median_low(sent)
+            if sent and (not hook.module.is_on_gpu or hook.context.gpu.is_over_tcp)
+            else (None, None)
         )
         report = Report(
             steps=hook.receiver.steps,
