@@ -42,7 +42,8 @@ class Pretrained:
 
 MINILM = Pretrained("sentence-transformers/all-MiniLM-L6-v2", batch=8)
 MINILM_AUTOCAST = Pretrained(MINILM.repository, batch=8, autocast=True)
-RESNET_AUTOCAST = Pretrained("microsoft/resnet-50", batch=4, autocast=True, takes_images=True)
+RESNET = Pretrained("microsoft/resnet-50", batch=8, takes_images=True)
+RESNET_AUTOCAST = Pretrained(RESNET.repository, batch=4, autocast=True, takes_images=True)
 BERT_AUTOCAST = Pretrained("google-bert/bert-base-uncased", batch=2, autocast=True)
 
 

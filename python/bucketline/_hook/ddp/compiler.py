@@ -33,6 +33,26 @@ def is_compiled(module: torch.nn.Module) -> bool:
     )
 
 
+def call_before(module: torch.nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    """Like a forward pre-hook, but outside the module's compiled code. Returns what removes it.
+
+    `module.compile()` compiles the hooks too, and `fullgraph=True` would refuse ours.
+    """
+    if (compiled := module._compiled_call_impl) is None:
+        return module.register_forward_pre_hook(hook).remove
+
+    def hook_then_call(*args: Any, **kwargs: Any) -> Any:
+        hook(module, args)
+        return compiled(*args, **kwargs)
+
+    def remove() -> None:
+        if module._compiled_call_impl is hook_then_call:
+            module._compiled_call_impl = compiled
+
+    module._compiled_call_impl = hook_then_call
+    return remove
+
+
 class CompilerWatch:
     """Calls `before_compiling` whenever torch.compile starts on something."""
 

@@ -6,10 +6,11 @@ import logging
 import time
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketline._hook.delivery.deferred.step import PendingStep
@@ -109,7 +110,7 @@ class _Block(nn.Module):
 
 
 def _in_place(block, backend):
-    block.compile(backend=backend)
+    block.compile(backend=backend, fullgraph=True)
     return block
 
 
@@ -119,10 +120,10 @@ def _its_forward(block, backend):
 
 
 @mock.patch.object(PendingStep, "settle_in_background", lambda _: None)
-def _compiled_blocks():
+def _compiled_blocks(backend):
     for compile_block in (torch.compile, _in_place, _its_forward):
         torch.compiler.reset()
-        counter, left = CompileCounter(), []
+        counter, left = CompileCounterWithBackend(backend), []
 
         def run(ddp, counter=counter, compile_block=compile_block, left=left):
             for at, block in enumerate(ddp.module):
@@ -138,8 +139,9 @@ def _compiled_blocks():
         assert counter.frame_count <= 3
 
 
-def test_blocks_that_are_compiled_one_by_one():
-    run_ranks(2, _compiled_blocks)
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_blocks_that_are_compiled_one_by_one(backend):
+    run_ranks(2, _compiled_blocks, backend)
 
 
 def _telling():

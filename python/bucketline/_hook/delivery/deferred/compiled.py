@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from bucketline._hook.ddp.compiler import CompilerWatch, is_compiled, is_under_compiler
+from bucketline._hook.ddp.compiler import CompilerWatch, call_before, is_compiled, is_under_compiler
 from bucketline._hook.delivery.deferred.locks import use
 
 # If compiling starts so often outside the known blocks, the locks are probably the cause.
@@ -18,7 +17,7 @@ class CompiledParts:
     def __init__(self, ddp: torch.nn.Module, unlock_all: Callable[[], bool]) -> None:
         """`unlock_all` returns whether anything was locked."""
         self._unlock_all = unlock_all
-        self._handles: list[RemovableHandle] = []
+        self._block_hooks = contextlib.ExitStack()
         self._watch = CompilerWatch(self._before_compiling)
         self._root = ddp.register_forward_pre_hook(_Hook(self._before_model))
         self._compilations = 0
@@ -34,8 +33,8 @@ class CompiledParts:
 
     def remove(self) -> None:
         self._watch.remove()
-        for each in (self._root, *self._handles):
-            each.remove()
+        self._root.remove()
+        self._block_hooks.close()
 
     def _before_compiling(self) -> None:
         self._is_outdated = True
@@ -57,11 +56,10 @@ class CompiledParts:
 
     def _find_blocks(self, model: torch.nn.Module) -> None:
         self._is_outdated, todo = False, [model]
-        while self._handles:
-            self._handles.pop().remove()
+        self._block_hooks.close()
         while todo:
             if is_compiled(module := todo.pop()):
-                self._handles.append(module.register_forward_pre_hook(_Hook(self._before_block)))
+                self._block_hooks.callback(call_before(module, _Hook(self._before_block)))
             else:
                 todo += module.children()
 
