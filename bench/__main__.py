@@ -16,6 +16,7 @@ from bench.experiments import (
     faults,
     overlap,
     papers,
+    short_jobs,
     training,
 )
 from bench.experiments.lossless import codec, limits
@@ -37,6 +38,7 @@ SECTIONS: dict[str, Section] = {
     "local-training": training.on_one_host,
     "hook": training.on_a_network,
     "busy-cores": training.with_busy_cores,
+    "short-jobs": short_jobs.first_steps,
     "overlap": training.overlap,
     "overlap-loops": overlap.in_real_loops,
     "overlap-pretrained": overlap.on_a_pretrained_model,

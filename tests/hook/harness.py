@@ -14,11 +14,14 @@ import bucketline
 from bucketline._comm.context import Context
 from bucketline._hook.tuning.probe import Probe
 from bucketline._hook.tuning.profiler import Profiler
+from prerequisites import needs
 
 ONE_BUCKET_EACH = 1e-6
 WAYS = ("wrap", "attach", "bare")
 
-on_2_and_3_ranks = pytest.mark.parametrize("ranks", [2, 3])
+# Only the core treats two ranks differently, so the quick set leaves them out.
+TWO_RANKS = pytest.param(2, marks=needs(True, "more time"))
+on_2_and_3_ranks = pytest.mark.parametrize("ranks", [TWO_RANKS, 3])
 
 
 def each_way_and_plan():

@@ -277,6 +277,13 @@ def _lifetime():
     gc.collect()
     assert (state(), resources()) == (None, before)
 
+    gc.disable()  # no cycle may keep the connections open, even in the middle of profiling
+    train(ddp := hooked(Mlp()), 4)
+    context = weakref.ref(bucketline.state_of(ddp)._hook.context)
+    module = weakref.ref(ddp)
+    del ddp
+    assert context() is None or module() is not None
+
 
 def test_closing_or_dropping_the_module_frees_everything():
     run_ranks(2, _lifetime)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bucketline
 from hook.harness import (
+    TWO_RANKS,
     Mlp,
     assert_close,
     assert_same_on_all_ranks,
@@ -37,7 +38,7 @@ def _plain():
     assert_same_on_all_ranks(train(hooked(seeded(Mlp)), 14))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, TWO_RANKS, 3])
 def test_each_way_and_plan_matches_stock_with_the_expected_collectives(ranks):
     run_ranks(ranks, _plain)
 

@@ -1,6 +1,7 @@
 """DDP modules whose buckets come in an order that differs by rank, as stock DDP allows."""
 
 import functools
+import socket
 from unittest import mock
 
 import pytest
@@ -150,6 +151,28 @@ def _later_rounds(add_hook):
 @pytest.mark.parametrize("make", [hooked, deferring], ids=["connecting", "overlap_forward"])
 def test_several_passes_beside_one_while_a_hook_needs_several_rounds(make):
     run_ranks(2, _later_rounds, make)
+
+
+def _over_a_tcp_store():
+    """As under torchrun. Its one client serves all groups, and a blocked call would hold it."""
+    rank, port = dist.get_rank(), [None]
+    if rank == 0:
+        listener = socket.create_server(("127.0.0.1", 0))  # the store's own takes all interfaces
+        address, own = listener.getsockname(), {"master_listen_fd": listener.detach()}
+        store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, **own)
+        port = [store.port]
+    dist.broadcast_object_list(port)
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group(
+        "gloo", store=dist.TCPStore("127.0.0.1", *port), rank=rank, world_size=2
+    )
+    _same_in_any_order([ours(way="bare")] * 2, _one_by_one_on_rank_1)
+    dist.barrier()
+
+
+def test_two_hooks_connect_at_once_over_one_tcp_store():
+    run_ranks(2, _over_a_tcp_store)
 
 
 def _on_one_group():

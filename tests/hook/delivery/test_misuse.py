@@ -16,6 +16,20 @@ def _unknown_scaler():
             train_scaled(ddp, torch.amp.GradScaler("cpu"), range(1))
         assert_identical(weights(ddp), weights(seeded(Mlp)))
 
+    for fused in (False, True):
+        ddp, scaler = hooked(Mlp(), staleness=1), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.AdamW(ddp.parameters(), fused=fused)
+        scaler.scale(loss_of(ddp, 0)).backward()
+        with pytest.raises(RuntimeError, match="pass it as grad_scaler="):
+            scaler.step(optimizer) if fused else scaler.unscale_(optimizer)
+
+    # Watching for a scaler neither disturbs clipping nor outlasts the first update.
+    ddp = hooked(Mlp(), ddp={"find_unused_parameters": True}, staleness=1, warmup_steps=0)
+    loss_of(ddp, 0).backward()
+    assert type(torch.nn.utils.clip_grad_norm_(ddp.parameters(), 1, foreach=True)) is torch.Tensor
+    torch.optim.SGD(ddp.parameters(), 0.1).step()
+    assert {type(each.grad) for each in ddp.parameters()} == {torch.Tensor}
+
     stale = hooked(Mlp(), staleness=1, warmup_steps=1)
     train_scaled(stale, torch.amp.GradScaler("cpu", enabled=False), range(3))
     # Another model's scaler is none of this hook's business.

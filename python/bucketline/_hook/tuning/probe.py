@@ -173,11 +173,11 @@ class Probe:
             as_is=True,  # the planner counts what packing saves
             async_op=not self._is_on_gpu,
         )
-        end = clock.now()
+        end, times_of = clock.now(), self._context.times_of
 
         def seconds_on_host() -> float:
             work.wait()
-            started, ended = self._context.times_of(work) or (0.0, 0.0)
+            started, ended = times_of(work) or (0.0, 0.0)
             return ended - started
 
         return (lambda: clock.seconds(start, end)) if self._is_on_gpu else seconds_on_host
