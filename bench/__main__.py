@@ -16,6 +16,7 @@ from bench.experiments import (
     faults,
     overlap,
     papers,
+    prediction,
     short_jobs,
     training,
 )
@@ -57,6 +58,7 @@ SECTIONS: dict[str, Section] = {
     "set-up": clusters.set_up,
     "backend": backend.on_one_host,
     "backend-links": backend.on_a_network,
+    "prediction": prediction.from_a_trace,
     "advice": advice.followed,
     "faults": faults.soak,
     "pipelining": papers.linear_pipelining,
