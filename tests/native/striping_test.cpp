@@ -16,7 +16,7 @@ class Sender {
     constexpr double kLinkRate = 1e8;
     double striped = 0;
     for (double time = 0; time < seconds;) {
-      if (policy_.count(kMessage)) policy_.observe(sample_);
+      if (policy_.is_due(clock_)) policy_.observe(sample_);
       const size_t flows = policy_.stripes() ? kStripes : 1;
       const double share = std::min(1.0, static_cast<double>(flows) / flows_that_fill_the_link);
       const double taken = kMessage / (share * kLinkRate);
@@ -27,12 +27,14 @@ class Sender {
       sample_.written += kMessage;
       sample_.written_by_rank += busy_channels * kMessage;
       time += taken;
+      clock_ += taken;
       striped += flows > 1 ? taken : 0;
     }
     return striped / seconds;
   }
 
  private:
+  double clock_ = 0;
   StripingPolicy policy_{false};
   StripingPolicy::Sample sample_{.can_stripe = true};
 };

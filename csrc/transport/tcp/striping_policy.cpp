@@ -5,10 +5,12 @@
 namespace bucketline {
 namespace {
 
-constexpr size_t kBytesBetweenSamples = size_t{512} * 1024;
+constexpr double kSecondsBetweenSamples = 0.01;
 // Of sending, in seconds. Linux counts that time in ticks of up to 10 ms.
 constexpr double kWindow = 0.1;
 constexpr double kLeastGain = 1.4;
+// Bytes a second. Above this, the one thread that sends is the limit rather than any cap.
+constexpr double kFastestCappedFlow = 1.5e9;
 constexpr int kTrialBackoff = 8;
 constexpr int kFewestWindowsBetweenTrials = 64;
 constexpr int kMostWindowsBetweenTrials = 4096;
@@ -23,11 +25,9 @@ uint64_t delivered_in(const StripingPolicy::Sample& sample) {
 
 }  // namespace
 
-bool StripingPolicy::count(size_t bytes) {
-  if (always_ || bytes < kSmallestStriped) return false;
-  bytes_since_asking_ += bytes;
-  if (bytes_since_asking_ < kBytesBetweenSamples) return false;
-  bytes_since_asking_ = 0;
+bool StripingPolicy::is_due(double time) {
+  if (always_ || time < next_sample_at_) return false;
+  next_sample_at_ = time + kSecondsBetweenSamples;
   return true;
 }
 
@@ -61,7 +61,8 @@ void StripingPolicy::observe(const Sample& sample) {
 void StripingPolicy::conclude(double rate) {
   if (!is_trial_) {
     usual_rate_ = rate;
-    is_trial_ = --windows_until_trial_ == 0;
+    windows_until_trial_ = std::max(0, windows_until_trial_ - 1);
+    is_trial_ = windows_until_trial_ == 0 && (keeps_stripes_ || rate < kFastestCappedFlow);
     if (is_trial_) phase_ = Phase::kSwitching;
     return;
   }

@@ -28,8 +28,8 @@ class StripingPolicy {
 
   bool stripes() const { return always_ || (keeps_stripes_ != is_trial_); }
 
-  // Notes a message that is about to be sent. True if it is time to observe().
-  bool count(size_t bytes);
+  // Asked before a large message. True if it is time to observe(), which costs system calls.
+  bool is_due(double time);
   void observe(const Sample& sample);
 
  private:
@@ -45,7 +45,7 @@ class StripingPolicy {
   double usual_rate_ = 0;
   int windows_between_trials_ = 1;
   int windows_until_trial_ = 1;
-  size_t bytes_since_asking_ = 0;
+  double next_sample_at_ = 0;
 };
 
 }  // namespace bucketline

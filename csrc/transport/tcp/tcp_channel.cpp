@@ -7,6 +7,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "kernels/kernels.h"
 
@@ -179,7 +180,8 @@ TcpProgress TcpChannel::progress() const {
 }
 
 bool TcpChannel::should_stripe(size_t bytes) {
-  if (wire_bytes_ && striping_.count(bytes)) {
+  if (bytes < StripingPolicy::kSmallestStriped) return false;
+  if (wire_bytes_ && striping_.is_due(now())) {
     StripingPolicy::Sample sample{
         .written = written_,
         .written_by_rank = wire_bytes_->sent.load(std::memory_order_relaxed),
@@ -189,7 +191,7 @@ bool TcpChannel::should_stripe(size_t bytes) {
     }
     striping_.observe(sample);
   }
-  if (!striping_.stripes() || bytes < StripingPolicy::kSmallestStriped) return false;
+  if (!striping_.stripes()) return false;
   prepare_stripes();
   return connections_.ready() == kStripes;
 }
