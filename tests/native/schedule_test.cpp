@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "host/idler.h"
+#include "host/backoff.h"
 #include "host/tuning.h"
 #include "schedule/algorithms/algorithms.h"
 #include "schedule/checker.h"
@@ -243,11 +243,11 @@ TEST_CASE("slots and blocks follow the caches") {
 
 TEST_CASE("a long wait for a link stops the spinning until waits are short again") {
   const Spin spin = spin_while_awaited({.hosts = {0, 1}, .over_tcp = true});
-  Idler idler;
+  Backoff backoff;
   const auto spins_in_a_wait_of = [&](double seconds) {
-    idler.note_movement();
-    const bool spins = idler.linger(spin, 1);
-    idler.note_sleep(spin, 1 + seconds);
+    backoff.note_movement();
+    const bool spins = backoff.linger(spin, 1);
+    backoff.note_sleep(spin, 1 + seconds);
     return spins;
   };
   REQUIRE(spins_in_a_wait_of(1e-2));
