@@ -145,7 +145,7 @@ TEST_CASE("every counter of a staged call matters") {
   });
 }
 
-TEST_CASE("a failure ends a staged call's waits, and names the rank") {
+TEST_CASE("a failure ends a staged call's waits and names the rank") {
   using enum FailureKind;
   for (const FailureKind kind : {kPeer, kMismatch, kTimeout}) {
     for (const int hosts : {2, 4}) {
