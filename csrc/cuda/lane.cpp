@@ -47,7 +47,8 @@ void Lane::enqueue(const Operation& operation, bool in_place, const WaitCheck& c
 }
 
 void Lane::enqueue_staged(const Operation& operation, Proxy& proxy, const WaitCheck& check) {
-  if (!stager_) stager_.emplace(settings_, index_, proxy, executor_, stream_.get());
+  if (!stager_)
+    stager_ = std::make_unique<Stager>(settings_, index_, proxy, executor_, stream_.get());
   follow(operation);
   stager_->enqueue(operation, peers().get(), check);
   backlog_.seal(stream_.get());

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <mutex>
-#include <optional>
 
 #include "call/operation.h"
 #include "call/supervisor.h"
@@ -63,7 +62,7 @@ class Lane {
   std::shared_ptr<peer::Transport> peers_;
   bool aborted_ = false;
   Executor executor_;
-  std::optional<Stager> stager_;
+  std::unique_ptr<Stager> stager_;
   Backlog backlog_;
 };
 

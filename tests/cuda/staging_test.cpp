@@ -36,7 +36,8 @@ void on_each_cluster(Body body) {
           if (trial.layout == Layout::kContiguous) trial.layout = Layout::kMixed;
           trial.flavour = Flavour::kSpecial;
           trial.seed = random() % 1000000;
-          if (is_rooted(trial.request.collective)) trial.request.root = random() % rank.size;
+          if (is_rooted(trial.request.collective))
+            trial.request.root = static_cast<int>(random() % rank.size);
         }
         const bool is_serial = random() % 2 == 0;
         run_trials(rank, trials,

@@ -17,8 +17,8 @@ namespace bucketline::cuda {
 // Whether the GPU's kernels and schedules can run the call. The host runs any other.
 constexpr bool has_kernels(const Call& call) {
   const Request& request = call.request;
-  return !is_personalized(request.collective) && !is_bitwise(request.op) &&
-         !(reduces(request.collective) && call.dtype == DType::kBool);
+  const bool reduces_bools = reduces(request.collective) && call.dtype == DType::kBool;
+  return !is_personalized(request.collective) && !is_bitwise(request.op) && !reduces_bools;
 }
 
 // Turns calls into work on one lane's stream, and never waits for the device.
