@@ -66,12 +66,14 @@ demo: $(RUNNABLE)
 	$(BIN)/cmake --install build/demo --prefix python
 	$(BIN)/python -m bench.demo
 
-test: $(DOCTEST) configure
-	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target _core native_tests
+test: configure
+	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS) --target _core
 	$(BIN)/cmake --install $(BUILD_DIR) --prefix python --component core
 	$(PYTEST) -m "not needs and not slow" --ignore tests/integrations
 
-test-all: test $(SET_UP) build sanitized
+# It configures again, since doctest may have come after `make test` did so.
+test-all: test $(SET_UP) $(DOCTEST) build sanitized
+	$(CONFIGURE) -B $(BUILD_DIR) $(WITH_PYTHON)
 	$(BIN)/cmake --build $(BUILD_DIR) -j $(JOBS)
 	$(PYTEST) -m "needs and not slow"
 

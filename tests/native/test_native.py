@@ -1,4 +1,4 @@
-"""Runs the native test programs that `make test` has built."""
+"""Runs the native test programs that `make test-all` has built."""
 
 import os
 import subprocess
@@ -11,10 +11,12 @@ from prerequisites import needs
 BUILD = Path(__file__).parents[2] / "build"
 PLAIN = Path(os.environ.get("BUCKETLINE_BUILD_DIR", BUILD / "dev"))
 
+pytestmark = needs((BUILD / "thread").is_dir(), "the builds of `make test-all`")
+
 
 def _run(folder, name, *launcher):
     program = folder / "tests" / "native" / f"{name}_test"
-    assert program.exists(), f"{program} is missing; run `make test`"
+    assert program.exists(), f"{program} is missing; run `make test-all`"
     done = subprocess.run([*launcher, program], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -24,7 +26,6 @@ def test_native(name):
     _run(PLAIN, name)
 
 
-@needs((BUILD / "thread").is_dir(), "the builds of `make sanitized`")
 @pytest.mark.parametrize(
     ("sanitizer", "name"),
     [("thread", "stress"), ("address", "stress"), ("address", "parsers"), ("address", "lossless")],
