@@ -88,8 +88,8 @@ class Text:
         values = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
         cut = len(values) * 9 // 10
         self._training = values[:cut].unfold(0, CONTEXT + 1, 1)
-        held_out = values[cut:].unfold(0, CONTEXT + 1, CONTEXT)
-        self.held_out = held_out[:: math.ceil(len(held_out) / 128)].long()
+        self.unseen = values[cut:].unfold(0, CONTEXT + 1, CONTEXT)
+        self.held_out = self.unseen[:: math.ceil(len(self.unseen) / 128)].long()
 
     def batches(self, size: int, seed: int) -> Iterator[torch.Tensor]:
         generator = torch.Generator().manual_seed(seed)

@@ -1,15 +1,10 @@
-"""What compression, staleness and overlap cost in learning, and what they gain on a slow link.
+"""The time that training takes on a slow link."""
 
-A learner keeps its hyperparameters in every run and, for one seed, its first weights and batches.
-"""
-
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -19,25 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
 from bench.harness.cluster import Cluster
-from bench.harness.ranks import LocalRanks, on_ranks
+from bench.harness.ranks import on_ranks
 from bench.harness.run import Run
 from bench.harness.tables import Row
-from bench.workloads.learners import Learner, digits, language_model, predict_weights
-
-_EXACT, _STALE, _PREDICTING = "Exact", "Staleness", "Staleness, predicted weights"
-_OPTIONS: dict[str, dict[str, Any]] = {
-    _EXACT: {},
-    "bf16": {"compression": "bf16"},
-    "int8": {"compression": "int8"},
-    _STALE: {"staleness": 1},
-    "Staleness, `warmup_steps=100`": {"staleness": 1, "warmup_steps": 100},
-    _PREDICTING: {"staleness": 1},
-}
-_TASKS = {
-    "Language model": (language_model, list(_OPTIONS)),
-    "Language model, a third of the rate": (partial(language_model, rate=1e-3), [_EXACT, _STALE]),
-    "Digits": (digits, [_EXACT, "int8", _STALE]),
-}
+from bench.workloads.learners import Learner, language_model
 
 
 def _train(learner: Learner, distribute: Callable[[nn.Module], nn.Module]) -> tuple[float, float]:
@@ -47,43 +27,9 @@ def _train(learner: Learner, distribute: Callable[[nn.Module], nn.Module]) -> tu
     dist.barrier()
     start = time.perf_counter()
     for _ in range(learner.steps):
-        learner.optimizer.zero_grad()
-        learner.training_loss(ddp).backward()
-        learner.optimizer.step()
-        learner.schedule.step()
+        learner.step(ddp)
     seconds = time.perf_counter() - start
-    with torch.no_grad():
-        return seconds, learner.held_out_loss().item()
-
-
-def _final_loss(learner: Learner, way: str) -> float:
-    if way == _PREDICTING:
-        predict_weights(learner)
-    # A fixed plan and algorithm keep timings from changing the results.
-    wrap = partial(bucketline.wrap, plan="single", algorithm="direct", **_OPTIONS[way])
-    return _train(learner, wrap)[1]
-
-
-def _learning_rows(seeds: int) -> list[Row]:
-    rows: list[Row] = []
-    for task, (make, ways) in _TASKS.items():
-        losses = {way: [_final_loss(make(seed), way) for seed in range(seeds)] for way in ways}
-        for way, own in losses.items():
-            changes = [loss / exact - 1 for loss, exact in zip(own, losses[_EXACT], strict=True)]
-            against_exact = {
-                "Against exact": f"{sum(own) / sum(losses[_EXACT]) - 1:+.1%}",
-                "By seed": f"{min(changes):+.1%} to {max(changes):+.1%}",
-            }
-            row = {"Task": task, "Way": way, "Held-out loss": f"{statistics.mean(own):.4f}"}
-            rows.append(
-                row | (dict.fromkeys(against_exact, "") if way == _EXACT else against_exact)
-            )
-    return rows
-
-
-def learning(run: Run) -> None:
-    rows = on_ranks(LocalRanks(2), _learning_rows, run.slow_rounds)[0]
-    run.table(f"The final loss on 2 ranks, as the mean of {run.slow_rounds} seeds", rows)
+    return seconds, learner.evaluate("held-out")
 
 
 def _with_torch_hook(state: object, hook: Callable[..., Any], model: nn.Module) -> nn.Module:

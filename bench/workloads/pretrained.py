@@ -28,16 +28,19 @@ class Pretrained:
     def name(self) -> str:
         return f"{self.repository.partition('/')[2]}, {'autocast' if self.autocast else 'float32'}"
 
-    def fetched(self) -> "Callable[[int], FineTuning]":
-        """Downloads it, which an emulated host cannot. The result makes a rank's model."""
+    def download(self) -> str:
+        """Returns its folder."""
         from huggingface_hub import snapshot_download
 
         files = ["*.json", "*.txt", "model.safetensors"]
         try:
-            folder = snapshot_download(self.repository, allow_patterns=files)
+            return snapshot_download(self.repository, allow_patterns=files)
         except OSError as error:
             raise UnavailableError(f"{self.repository} cannot be downloaded: {error}") from error
-        return functools.partial(FineTuning, self, folder)
+
+    def fetched(self) -> "Callable[[int], FineTuning]":
+        """Downloads it, which an emulated host cannot. The result makes a rank's model."""
+        return functools.partial(FineTuning, self, self.download())
 
 
 MINILM = Pretrained("sentence-transformers/all-MiniLM-L6-v2", batch=8)
