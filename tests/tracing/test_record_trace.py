@@ -94,6 +94,19 @@ def test_a_use_is_never_recorded_later_than_it_was(record, spend):
     assert [buckets[f"{name}.weight"].needed for name in "abc"] == approx([0, 1, 1])
 
 
+def test_gradients_that_come_all_at_once_leave_backward_its_time(record, spend):
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "ab"})
+
+    def step():
+        # As with a compiled graph, only the watched steps compute layer by layer.
+        is_watched = torch.overrides.has_torch_function((model.a.weight,))
+        x = spend(model.a(torch.ones(2)), 5, 19 if is_watched else 0)
+        spend(model.b(x), 5, 1 if is_watched else 20).sum().backward()
+
+    workload, buckets = record(model, step)
+    assert (workload.forward, buckets["b.weight"].ready) == approx((10, 20))
+
+
 def test_real_time_is_measured_and_the_device_is_named(record, tmp_path):
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
 
@@ -104,8 +117,8 @@ def test_real_time_is_measured_and_the_device_is_named(record, tmp_path):
         model[1](x).sum().backward()
 
     workload, buckets = record(model, step)
-    assert workload.forward >= 0.01
-    assert buckets["0.weight"].ready - buckets["1.weight"].ready >= 0.02
+    assert workload.forward + buckets["1.weight"].ready >= 0.01
+    assert workload.forward + buckets["0.weight"].ready >= 0.03
     assert device_of((tmp_path / "trace.csv").read_text()).startswith("cpu (")
 
 
@@ -130,7 +143,7 @@ def test_other_kinds_of_model(record, kind):
     assert {name: bucket.bytes for name, bucket in buckets.items()} == {
         name: parameter.nbytes for name, parameter in model.named_parameters()
     }
-    assert workload.buckets[0].ready > 0 and workload.buckets[-1].name.startswith("0.")
+    assert workload.compute > 0 and workload.buckets[-1].name.startswith("0.")
 
 
 def test_a_sparse_gradient_counts_its_values(record):
@@ -144,10 +157,10 @@ def test_the_model_is_left_as_it_was(record, fails):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
     gradient = model[0].bias.grad = torch.ones(4)
     state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    backward = torch.autograd.backward
 
     def step():
-        model(torch.randn(8, 4)).sum().backward()
+        assert torch.autograd.backward.__module__ == "torch.autograd"
+        torch.autograd.backward(model(torch.randn(8, 4)).sum())
         if fails:
             raise KeyError("the user's own")
 
@@ -159,7 +172,7 @@ def test_the_model_is_left_as_it_was(record, fails):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model[0].bias.grad is gradient and gradient.tolist() == [1] * 4
     assert model[0].weight.grad is None and not model[0].weight._post_accumulate_grad_hooks
-    assert torch.equal(torch.get_rng_state(), random_state) and torch.autograd.backward is backward
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 @pytest.mark.parametrize("has_stepped", [False, True])

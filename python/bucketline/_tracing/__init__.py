@@ -18,7 +18,7 @@ from torch.optim import optimizer as optimizers
 from bucketline import _text
 from bucketline._comm.rendezvous import machine
 from bucketline._planning.formats.trace_file import UPDATE, Layer, save_layers
-from bucketline._tracing.passes import Pass, Runner
+from bucketline._tracing.passes import Runner, Timing
 
 _TIMED = 5
 _WATCHED = 3
@@ -38,11 +38,11 @@ def record_trace(
     device = _device_of(model)
     with _restored(model, device), _optimizers_restored():
         runner = Runner(model, step, device)
-        runner.timed()  # a warm-up, as is the next
+        runner.watched()  # a warm-up, as is the next
         sizes = runner.sizes()
         timed = [runner.timed() for _ in range(_TIMED)]
-        first_uses = [runner.first_uses() for _ in range(_WATCHED)]
-        layers = _layers(model, timed, first_uses, sizes)
+        watched = [runner.watched() for _ in range(_WATCHED)]
+        layers = _layers(model, timed, watched, sizes)
     save_layers(layers, _described(device), path)
 
 
@@ -112,20 +112,23 @@ def _optimizers_restored() -> Iterator[None]:
 
 def _layers(
     model: nn.Module,
-    timed: Sequence[Pass],
-    first_uses: Sequence[dict[str, float]],
+    timed: Sequence[Timing],
+    watched: Sequence[Timing],
     sizes: dict[str, tuple[int, int | None]],
 ) -> list[Layer]:
     """One for each parameter. Their gradients become ready from the last to the first."""
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    forward = _forward_time(timed, watched)
     # DDP sends an unused parameter's gradient too, and has it when backward begins.
-    ready = {name: _median(name, [each.ready for each in timed]) or 0.0 for name in parameters}
+    ready = {
+        name: max(0.0, (_median(name, [each.ready for each in timed]) or 0.0) - forward)
+        for name in parameters
+    }
     names = sorted(parameters, key=lambda name: -ready[name])
-    forward = statistics.median(each.forward for each in timed)
-    backward = max(statistics.median(each.backward for each in timed), ready[names[0]])
+    backward = max(statistics.median(each.end for each in timed) - forward, ready[names[0]])
 
     # A trace has one order for both passes. Where they differ, a use is moved earlier, never later.
-    shares = [0.0]
+    shares, first_uses = [0.0], [*map(_first_uses_as_shares, watched)]
     for name in names:
         share = _median(name, first_uses)
         shares.append(share if share is not None else shares[-1] if ready[name] else 1.0)
@@ -142,6 +145,26 @@ def _layers(
         dtype = str(parameters[name].dtype).removeprefix("torch.")
         layers.append(Layer(name, seconds[0], seconds[1], size, dtype, packed))
     return layers
+
+
+def _forward_time(timed: Sequence[Timing], watched: Sequence[Timing]) -> float:
+    """Only a watched step shows where backward starts, so that is placed by the gradients.
+
+    It starts as long before the first gradient in a timed step. But a compiled graph gives all its
+    gradients at the end, so forward gets no larger a share of the time to the last one.
+    """
+    timed, watched = ([each for each in steps if each.ready] for steps in (timed, watched))
+    if not (timed and watched):
+        raise ValueError("most calls of step() gave no parameter of the model a gradient")
+    first, last = (statistics.median(end(s.ready.values()) for s in timed) for end in (min, max))
+    lead = statistics.median(min(s.ready.values()) - s.backward_start for s in watched)
+    share = statistics.median(s.backward_start / max(1e-9, *s.ready.values()) for s in watched)
+    return max(0.0, min(first - lead, share * last))
+
+
+def _first_uses_as_shares(step: Timing) -> dict[str, float]:
+    forward = max(step.backward_start, 1e-9)
+    return {name: min(1.0, seconds / forward) for name, seconds in step.first_uses.items()}
 
 
 def _median(name: str, passes: Sequence[dict[str, float]]) -> float | None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,11 +17,15 @@ from bucketline._hook.record.clock import Clock, Mark, clock_for
 _Value = TypeVar("_Value")
 
 
-class Pass(NamedTuple):
-    forward: float
-    backward: float  # up to the end of the step
-    update: float  # the part of that in optimizers' steps
-    ready: dict[str, float]  # seconds into backward, by name
+class Timing(NamedTuple):
+    """Of one step, in seconds from its start."""
+
+    end: float
+    update: float  # how long the optimizers' steps took
+    ready: dict[str, float]  # each gradient, by name
+    # Only a watched step has these two.
+    backward_start: float = 0.0
+    first_uses: Mapping[str, float] = {}
 
 
 class Runner:
@@ -29,7 +33,40 @@ class Runner:
         self._model, self._step, self._clock = model, step, clock_for(device)
         self._buckets: dict[str, torch.Tensor] = {}
 
-    def timed(self) -> Pass:
+    def timed(self) -> Timing:
+        return self._time(contextlib.nullcontext())[1]
+
+    def watched(self) -> Timing:
+        """Its forward pass is slower than usual, since it is watched operation by operation."""
+        watcher = _Watcher(self._clock, self._trained())
+        # The compiler would compile the model again, with the watcher in it.
+        is_compiled = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
+            since_start, timing = self._time(watcher)
+        if (passes := len(watcher.backward_starts)) != 1:
+            raise ValueError(
+                f"step() must call loss.backward() once; it did so {passes} times. For "
+                "accumulation, record one batch and pass --accumulate to simulate"
+                if passes
+                else "step() must call loss.backward(), and did not"
+            )
+        return timing._replace(
+            backward_start=since_start(watcher.backward_starts[0]),
+            first_uses={name: since_start(mark) for name, mark in watcher.first_uses.items()},
+        )
+
+    def sizes(self) -> dict[str, tuple[int, int | None]]:
+        """Each gradient's bytes and packed bytes, as DDP would send it: before any clipping."""
+        self._model.zero_grad()
+        with self._at_each_gradient(_sizes_of) as sizes:
+            self._step()
+        if not sizes:
+            raise ValueError("step() gave no parameter of the model a gradient")
+        return sizes
+
+    def _time(
+        self, watcher: contextlib.AbstractContextManager[object]
+    ) -> tuple[Callable[[Mark], float], Timing]:
         """It also makes DDP's copies of each gradient, into a bucket and back."""
         clock = self._clock
         updates: list[Mark] = []
@@ -45,42 +82,22 @@ class Runner:
                 copies.append((gradient.detach(), self._buckets[name].copy_(gradient.detach())))
             return clock.now()
 
+        self._model.zero_grad()
         with (
             self._at_each_gradient(copy_and_mark) as ready,
             optimizers.register_optimizer_step_pre_hook(note_update),
             optimizers.register_optimizer_step_post_hook(note_update),
+            watcher,
         ):
-            start, turn = self._run()
+            since_start = functools.partial(clock.seconds, clock.now())
+            self._step()
         for gradient, bucket in copies:
             gradient.copy_(bucket)
-        end = clock.now()
-        return Pass(
-            clock.seconds(start, turn),
-            clock.seconds(turn, end),
+        return since_start, Timing(
+            since_start(clock.now()),
             clock.seconds(updates[0], updates[-1]) if updates else 0.0,
-            {name: max(0.0, clock.seconds(turn, mark)) for name, mark in ready.items()},
+            {name: since_start(mark) for name, mark in ready.items()},
         )
-
-    def sizes(self) -> dict[str, tuple[int, int | None]]:
-        """Each gradient's bytes and packed bytes, as DDP would send it: before any clipping."""
-        with self._at_each_gradient(_sizes_of) as sizes:
-            self._run()
-        if not sizes:
-            raise ValueError("step() gave no parameter of the model a gradient")
-        return sizes
-
-    def first_uses(self) -> dict[str, float]:
-        """As shares of the forward pass, since watching every operation slows it down."""
-        clock, watcher = self._clock, _Watcher(self._clock, self._trained())
-        # The compiler would compile the model again, with the watcher in it.
-        is_compiled = "torch._dynamo" in sys.modules
-        with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
-            start, turn = self._run(watcher)
-        forward = max(clock.seconds(start, turn), 1e-9)
-        return {
-            name: min(1.0, clock.seconds(start, mark) / forward)
-            for name, mark in watcher.first_uses.items()
-        }
 
     def _trained(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
@@ -100,51 +117,12 @@ class Runner:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             yield values
 
-    def _run(self, watcher: "_Watcher | None" = None) -> tuple[Mark, Mark]:
-        """Returns when the step began, and when it turned from forward to backward."""
-        self._model.zero_grad()
-        with _backward_starts(self._clock) as turns, watcher or contextlib.nullcontext():
-            start = self._clock.now()
-            self._step()
-        if len(turns) != 1:
-            raise ValueError(
-                f"step() must call loss.backward() once; it did so {len(turns)} times. For "
-                "accumulation, record one batch and pass --accumulate to simulate"
-                if turns
-                else "step() must call loss.backward(), and did not"
-            )
-        return start, turns[0]
-
 
 def _sizes_of(_: str, gradient: torch.Tensor) -> tuple[int, int | None]:
     """DDP sends a sparse gradient over its process group, which does not pack it."""
     if gradient.is_sparse:
         return gradient._values().nbytes, None
     return gradient.nbytes, packed_bytes(gradient)
-
-
-@contextlib.contextmanager
-def _backward_starts(clock: Clock) -> Iterator[list[Mark]]:
-    """Autograd has no hook for the start of a pass, so the function that starts one is wrapped."""
-    starts: list[Mark] = []
-    original, depth = torch.autograd.backward, 0
-
-    def backward(*args: Any, **kwargs: Any) -> None:
-        nonlocal depth
-        # Reentrant checkpointing starts passes within the pass.
-        if not depth:
-            starts.append(clock.now())
-        depth += 1
-        try:
-            original(*args, **kwargs)
-        finally:
-            depth -= 1
-
-    torch.autograd.backward = backward
-    try:
-        yield starts
-    finally:
-        torch.autograd.backward = original
 
 
 class _Watcher(TorchFunctionMode):
@@ -155,11 +133,14 @@ class _Watcher(TorchFunctionMode):
         self._clock = clock
         self._unused = {id(parameter): name for name, parameter in parameters}
         self.first_uses: dict[str, Mark] = {}
+        self.backward_starts: list[Mark] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in (torch.Tensor.backward, torch.autograd.backward):
+            self.backward_starts.append(self._clock.now())
         used = self._unused.keys() & map(id, _tensors([*args, *kwargs.values()]))
         mark = self._clock.now() if used else None
         result = function(*args, **kwargs)
