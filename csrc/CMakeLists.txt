@@ -36,7 +36,7 @@ if(BUCKETLINE_PYTHON)
             PATH_SUFFIXES tvm_ffi/include/dlpack torch/include/ATen)
 
   pybind11_add_module(_core NO_EXTRAS bindings/core.cpp bindings/dispatcher.cpp bindings/entry.cpp
-                                      bindings/in_flight.cpp bindings/options.cpp bindings/lazy_views.cpp
+                                      bindings/in_flight.cpp bindings/options.cpp bindings/tensor_copies.cpp
                                       bindings/tensors.cpp bindings/work.cpp bindings/catalogue.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
   target_link_libraries(_core PRIVATE bucketline_bindings bucketline_host)

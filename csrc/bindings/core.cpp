@@ -11,6 +11,7 @@
 #include "bindings/dispatcher.h"
 #include "bindings/entry.h"
 #include "bindings/errors.h"
+#include "bindings/options.h"
 #include "bindings/scopes.h"
 #include "bindings/work.h"
 #include "call/request.h"
@@ -143,6 +144,8 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_set_up(module);
   bindings::bind_work(module);
   bindings::bind_dispatcher(module);
+  module.def("check_compression", bindings::check_compression);
+  module.def("check_timeout", bindings::read_timeout);
   module.def("instruction_set", [] { return kernels().instruction_set; });
   module.def("packed_bytes", bindings::packed_bytes);
   module.attr("COMPILER") = BUCKETLINE_COMPILER;

@@ -22,9 +22,9 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("bucketline").attr("warning")("%s", message);
 }
 
-void write_views(const TensorOperation& operation) {
+void write_back(const TensorOperation& operation) {
   // Another thread may take them from the operation meanwhile.
-  if (const std::shared_ptr<LazyViews> views = operation.views) views->write_back();
+  if (const std::shared_ptr<TensorCopies> copies = operation.copies) copies->write_back();
 }
 
 }  // namespace
@@ -90,8 +90,8 @@ std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensor
   Operation on_stack;
   on_stack.call.request = request;
   on_stack.call.output = std::exchange(spare_spans_, {});
-  std::shared_ptr<LazyViews> views;
-  const int device = read_tensors(held, host_->topology().rank, on_stack.call, views);
+  std::shared_ptr<TensorCopies> copies;
+  const int device = read_tensors(held, host_->topology().rank, on_stack.call, copies);
   read_tag_and_sizes(options, on_stack.call);
   if (device == kHostDevice && !is_async) {
     {
@@ -100,13 +100,13 @@ std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensor
     }
     spare_spans_ = std::move(on_stack.call.output);
     spare_spans_.clear();
-    if (views) views->write_back();
+    if (copies) copies->write_back();
     return nullptr;
   }
   auto operation = std::make_shared<TensorOperation>();
   operation->call = std::move(on_stack.call);
   operation->device = device;
-  operation->views = views;
+  operation->copies = copies;
   operation->tensors = py::make_tuple(held[0], held[1], held[2], hold_storages(held));
   try {
     submit(operation);
@@ -116,8 +116,8 @@ std::shared_ptr<TensorOperation> Dispatcher::start(Request request, const Tensor
     throw;
   }
   in_flight_.add(operation);
-  // On a GPU, only the stream waits, and the views are then written in its order.
-  if (!is_async || (views && device != kHostDevice)) wait(*operation);
+  // On a GPU, only the stream waits, and the copies are then written in its order.
+  if (!is_async || (copies && device != kHostDevice)) wait(*operation);
   if (!is_async) return nullptr;
   operation->output = held[0];
   return operation;
@@ -169,7 +169,7 @@ void Dispatcher::wait(TensorOperation& operation, std::optional<double> timeout)
     timeout ? host_->wait_for(*timeout, operation, check_)
             : host_->wait(operation, nullptr, check_);
   }
-  write_views(operation);
+  write_back(operation);
   in_flight_.release_finished();
 }
 
@@ -183,7 +183,7 @@ bool Dispatcher::is_completed(const TensorOperation& operation) {
   const bool is_done = operation.device == kHostDevice
                            ? host_->is_completed(operation)
                            : on_gpu([&](StreamHandle) { return gpu_->is_completed(operation); });
-  if (is_done) write_views(operation);
+  if (is_done) write_back(operation);
   in_flight_.release_finished();
   return is_done;
 }
@@ -193,8 +193,8 @@ std::vector<std::pair<size_t, size_t>> Dispatcher::own_elements(py::handle tenso
                                                                 py::handle compression) {
   Call call;
   call.request = read_request({.algorithm = algorithm, .compression = compression});
-  std::shared_ptr<LazyViews> views;
-  read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call, views);
+  std::shared_ptr<TensorCopies> copies;
+  read_tensors(hold({tensors, py::none(), py::none()}), host_->topology().rank, call, copies);
   return bucketline::own_elements(call, host_->topology());
 }
 

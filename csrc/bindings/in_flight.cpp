@@ -12,7 +12,7 @@ InFlight::~InFlight() {
   for (const auto& queue : queues_) {
     for (const auto& operation : queue) {
       operation->tensors.release();
-      if (operation->views) operation->views->leak();
+      if (operation->copies) operation->copies->leak();
     }
   }
 }
@@ -56,13 +56,13 @@ void InFlight::release_oldest(std::deque<std::shared_ptr<TensorOperation>>& queu
   const pybind11::object finished = std::move(operation->tensors);
   queue.pop_front();
   --count_;
-  if (!operation->views) return;
+  if (!operation->copies) return;
   try {
-    if (operation->state == Operation::State::kDone) operation->views->write_back();
+    if (operation->state == Operation::State::kDone) operation->copies->write_back();
   } catch (pybind11::error_already_set& error) {
     error.discard_as_unraisable("copying a call's results to its tensors");
   }
-  const std::shared_ptr<LazyViews> views = std::move(operation->views);
+  const std::shared_ptr<TensorCopies> copies = std::move(operation->copies);
 }
 
 }  // namespace bucketline::bindings

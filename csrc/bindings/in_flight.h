@@ -13,9 +13,9 @@ namespace bucketline::bindings {
 // owner, so InFlight takes those objects away before it releases the operation.
 struct TensorOperation : Operation {
   int device = kHostDevice;
-  pybind11::object tensors;          // with their storages
-  pybind11::object output;           // on its way to a Work
-  std::shared_ptr<LazyViews> views;  // if it has any, until they are written back
+  pybind11::object tensors;              // with their storages
+  pybind11::object output;               // on its way to a Work
+  std::shared_ptr<TensorCopies> copies;  // if it has any, until they are written back
 };
 
 // The unfinished operations, whose tensors must stay alive. The GIL guards it.

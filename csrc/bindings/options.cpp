@@ -118,6 +118,12 @@ void read_tag_and_sizes(const Options& options, Call& call) {
   if (options.input_sizes) call.input_sizes = read_sizes("input_sizes", options.input_sizes);
 }
 
+py::object check_compression(py::handle compression, py::handle algorithm) {
+  const Compression codec =
+      read_request({.algorithm = algorithm, .compression = compression}, 1, 1).compression;
+  return codec == Compression::kNone ? py::none() : py::cast(name(codec));
+}
+
 bool read_flag(const char* name, py::handle given) {
   if (!given || PyBool_Check(given.ptr())) return given.ptr() == Py_True;
   throw TypeError(text(name, " must be True or False; got ", repr_of(given)));

@@ -29,6 +29,8 @@ struct Options {
 Request read_request(const Options& options, int world_size, int lanes);
 // The options that belong to the call's data rather than to its Request.
 void read_tag_and_sizes(const Options& options, Call& call);
+// For options that are given once, for later calls. Returns the codec's name, or None.
+pybind11::object check_compression(pybind11::handle compression, pybind11::handle algorithm);
 // False if it was left out.
 bool read_flag(const char* name, pybind11::handle given);
 // Of a number or a timedelta.

@@ -1,4 +1,4 @@
-#include "bindings/lazy_views.h"
+#include "bindings/tensor_copies.h"
 
 #include "bindings/scopes.h"
 
@@ -22,7 +22,7 @@ bool is_lazy_view(py::handle tensor, bool is_complex) {
   return asks(tensor, kIsNeg) || (is_complex && asks(tensor, kIsConj));
 }
 
-py::handle LazyViews::resolve(py::handle view, bool is_written) {
+py::handle TensorCopies::resolve(py::handle view, bool is_written) {
   // Through `data`, which keeps the memory, and leaves the version counter to the caller.
   const py::object alias = view.attr("data");
   const py::object copy = alias.attr("clone")();
@@ -31,7 +31,7 @@ py::handle LazyViews::resolve(py::handle view, bool is_written) {
   return copy.ptr();
 }
 
-py::handle LazyViews::move_to_host(py::handle tensor, bool is_written) {
+py::handle TensorCopies::move_to_host(py::handle tensor, bool is_written) {
   const py::object alias = tensor.attr("data");
   const py::object copy = alias.attr("new_empty")(alias.attr("shape"), py::arg("device") = "cpu");
   copies_.append(copy);
@@ -44,7 +44,7 @@ py::handle LazyViews::move_to_host(py::handle tensor, bool is_written) {
   return copy.ptr();
 }
 
-void LazyViews::write_back() {
+void TensorCopies::write_back() {
   std::unique_lock lock(writing_, std::defer_lock);
   {
     const WithoutGil unlocked;

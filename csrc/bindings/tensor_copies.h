@@ -13,7 +13,7 @@ bool is_lazy_view(pybind11::handle tensor, bool is_complex);
 
 // Copies, which a call uses in place of tensors that the core cannot use where they lie. Every
 // method needs the GIL.
-class LazyViews {
+class TensorCopies {
  public:
   // These two return the copy, and keep it alive.
   pybind11::handle resolve(pybind11::handle view, bool is_written);

@@ -123,8 +123,8 @@ bool writes_output(const Request& request, int rank) {
 
 class Reader {
  public:
-  Reader(std::shared_ptr<LazyViews>& views, bool is_transfer)
-      : views_(views), is_transfer_(is_transfer) {}
+  Reader(std::shared_ptr<TensorCopies>& copies, bool is_transfer)
+      : copies_(copies), is_transfer_(is_transfer) {}
 
   void read(py::handle tensors, SpanList& spans, bool is_written) {
     if (!PyList_Check(tensors.ptr()) && !PyTuple_Check(tensors.ptr())) {
@@ -164,15 +164,15 @@ class Reader {
     // A copy would hide an overlap, which the call must refuse.
     if (span.bytes != 0 && (moves_to_host || is_lazy_view(tensor, is_complex(dtype_))) &&
         !(is_written && overlaps_itself(span))) {
-      if (!views_) views_ = std::make_shared<LazyViews>();
-      const py::handle copy = moves_to_host ? views_->move_to_host(tensor, is_written)
-                                            : views_->resolve(tensor, is_written);
+      if (!copies_) copies_ = std::make_shared<TensorCopies>();
+      const py::handle copy = moves_to_host ? copies_->move_to_host(tensor, is_written)
+                                            : copies_->resolve(tensor, is_written);
       span = span_of(describe(copy), dtype_);
     }
     spans.append(std::move(span));
   }
 
-  std::shared_ptr<LazyViews>& views_;
+  std::shared_ptr<TensorCopies>& copies_;
   bool is_transfer_;
   py::handle first_;
   DType dtype_ = DType::kFloat32;
@@ -196,11 +196,11 @@ py::object hold_storages(const HeldTensors& tensors) {
 }
 
 int read_tensors(const HeldTensors& tensors, int rank, Call& call,
-                 std::shared_ptr<LazyViews>& views) {
+                 std::shared_ptr<TensorCopies>& copies) {
   if (call.request.collective == Collective::kBarrier) return kHostDevice;
   const auto& [output, shards, residual] = tensors;
   const Collective collective = call.request.collective;
-  Reader reader(views, is_transfer(collective));
+  Reader reader(copies, is_transfer(collective));
   // Only the root has a use for the whole of a gather or a scatter.
   const bool is_root = call.request.root == rank;
   if (collective != Collective::kGather || is_root) {

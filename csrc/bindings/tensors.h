@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "bindings/lazy_views.h"
+#include "bindings/tensor_copies.h"
 #include "call/operation.h"
 
 namespace bucketline::bindings {
@@ -29,10 +29,10 @@ inline HeldTensors hold(const Tensors& tensors) {
 pybind11::object hold_storages(const HeldTensors& tensors);
 
 // Reads them into a call's spans and dtype. Returns the CUDA device's index, or kHostDevice. Throws
-// TypeError or ValueError unless all share one dtype and one device. Makes `views` if a tensor is
+// TypeError or ValueError unless all share one dtype and one device. Makes `copies` if a tensor is
 // a lazy view, or a GPU's in a transfer, and reads a copy of that.
 int read_tensors(const HeldTensors& tensors, int rank, Call& call,
-                 std::shared_ptr<LazyViews>& views);
+                 std::shared_ptr<TensorCopies>& copies);
 
 // Torch's, on that CUDA device.
 StreamHandle current_stream(int device);

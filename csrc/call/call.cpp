@@ -68,7 +68,7 @@ void check_half(const Call& call) {
   if (request.half != Half::kBoth && request.collective != Collective::kAllReduce) {
     throw ValueError(text("only all_reduce has halves; got ", name(request.collective)));
   }
-  if (request.half == Half::kSecond &&
+  if (request.half == Half::kAllGather &&
       (request.op != ReduceOp::kSum || call.residual.bytes() != 0)) {
     throw ValueError("the second half only hands results out, so it takes no op and no residuals");
   }

@@ -37,7 +37,7 @@ enum class Algorithm : uint8_t { kAuto, BUCKETLINE_ALGORITHMS(BUCKETLINE_ENUMERA
 #undef BUCKETLINE_ENUMERATOR
 enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8 };
 // Of an all-reduce: see schedule/halves.h.
-enum class Half : uint8_t { kBoth, kFirst, kSecond };
+enum class Half : uint8_t { kBoth, kReduceScatter, kAllGather };
 
 inline constexpr auto kCollectiveNames = std::to_array<std::string_view>(
     {"all_reduce", "broadcast", "reduce", "reduce_scatter", "all_gather", "barrier", "gather",
@@ -50,7 +50,8 @@ inline constexpr auto kAlgorithmNames =
 #undef BUCKETLINE_NAME
 inline constexpr auto kCompressionNames =
     std::to_array<std::string_view>({"none", "fp16", "bf16", "int8"});
-inline constexpr auto kHalfNames = std::to_array<std::string_view>({"both", "first", "second"});
+inline constexpr auto kHalfNames =
+    std::to_array<std::string_view>({"both", "reduce_scatter", "all_gather"});
 
 constexpr std::string_view name(Collective collective) {
   return kCollectiveNames[static_cast<size_t>(collective)];

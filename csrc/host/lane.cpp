@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "host/packing.h"
 #include "host/tuning.h"
-#include "schedule/halves.h"
 #include "schedule/staging.h"
 
 namespace bucketline {
@@ -53,10 +52,8 @@ const Lane::Decision& Lane::decide(const Call& call, bool in_stages, Decision& l
   const std::tuple key{choice.form, request.collective, request.root, request.half, in_stages};
   auto known = programs_.find(key);
   if (known == programs_.end()) {
-    Schedule schedule =
-        half_of(make_schedule(*choice.form, request.collective, request.root, topology_),
-                request.half, topology_.size());
-    if (in_stages) schedule = stage_of(schedule, Stage::kBetweenHosts);
+    const auto stage = in_stages ? std::optional(Stage::kBetweenHosts) : std::nullopt;
+    const Schedule schedule = schedule_for(request, *choice.form, topology_, stage);
     known = programs_.try_emplace(key, schedule, channels_).first;
   }
   const size_t block_bytes = block_that_stays_cached(choice, request.collective, bytes, topology_);

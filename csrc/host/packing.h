@@ -24,7 +24,7 @@ inline std::optional<Packing> packing_of(const Call& call, int world_size) {
   }
   // Dividing by a power of two leaves a mantissa as it is.
   const auto ranks = static_cast<uint32_t>(world_size);
-  const bool may_average = request.op == ReduceOp::kAvg || request.half == Half::kSecond;
+  const bool may_average = request.op == ReduceOp::kAvg || request.half == Half::kAllGather;
   return Packing{float_bytes_of(call.dtype), may_average ? ranks >> std::countr_zero(ranks) : 1};
 }
 

@@ -262,8 +262,8 @@ std::optional<std::string> find_fault_in_halves(std::span<const Schedule> all_re
   std::vector<Schedule> second;
   std::vector<Schedule> joined;
   for (const Schedule& whole : all_reduce) {
-    joined.push_back(first.emplace_back(half_of(whole, Half::kFirst, size)));
-    for (Step step : second.emplace_back(half_of(whole, Half::kSecond, size)).steps) {
+    joined.push_back(first.emplace_back(half_of(whole, Half::kReduceScatter, size)));
+    for (Step step : second.emplace_back(half_of(whole, Half::kAllGather, size)).steps) {
       step.round += kRoundsBetween;
       joined.back().steps.push_back(step);
     }

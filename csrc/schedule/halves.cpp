@@ -30,13 +30,13 @@ const Form& halving_form(const Request& request, const Shape& shape) {
 Schedule half_of(Schedule all_reduce, Half half, int world_size) {
   if (half == Half::kBoth) return all_reduce;
   std::erase_if(all_reduce.steps, [&](const Step& step) {
-    return !finishes_sum(step, world_size) && hands_out(step) == (half == Half::kFirst);
+    return !finishes_sum(step, world_size) && hands_out(step) == (half == Half::kReduceScatter);
   });
   for (Step& step : all_reduce.steps) {
     if (!finishes_sum(step, world_size)) continue;
-    if (half == Half::kFirst) step.destinations.clear();
+    if (half == Half::kReduceScatter) step.destinations.clear();
     // It is stored again, since with compression its owner adopts what the others will decode.
-    if (half == Half::kSecond) step.operands = {local(Buffer::kOutput)};
+    if (half == Half::kAllGather) step.operands = {local(Buffer::kOutput)};
   }
   return all_reduce;
 }

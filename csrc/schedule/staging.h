@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "call/operation.h"
 #include "schedule/model.h"
@@ -19,8 +20,9 @@ class Proxy {
   virtual void submit_pieces(std::shared_ptr<Operation> operation) = 0;
 };
 
-// The steps of one stage. A host's sum must outlast them, so it overwrites the input, which
-// therefore has to be a copy.
-Schedule stage_of(Schedule schedule, Stage stage);
+// This rank's steps for the request, or only those of one `stage`. A host's sum must outlast a
+// stage, so it overwrites the input, which then has to be a copy.
+Schedule schedule_for(const Request& request, const Form& form, const Topology& topology,
+                      std::optional<Stage> stage = {});
 
 }  // namespace bucketline

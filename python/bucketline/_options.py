@@ -1,6 +1,5 @@
 """The values that options may take, and the checks shared by everything that accepts them."""
 
-import datetime
 import math
 import numbers
 from collections.abc import Sequence
@@ -25,6 +24,9 @@ TRANSPORTS = ("auto", "shm", "tcp")
 GPU_TRANSPORTS = ("auto", "nccl", "peer")
 GPU_NETWORKS = ("auto", "nccl", "tcp")
 MAX_LANES = 16
+
+# Calls take these options too, so the core checks them.
+check_compression, check_timeout = _core.check_compression, _core.check_timeout
 
 _Choice = TypeVar("_Choice", bound=str | None)
 
@@ -66,27 +68,3 @@ def check_lossless(value: object) -> bool | Literal["auto"]:
     raise (ValueError if is_text else TypeError)(
         f"lossless must be 'auto', True or False; got {value!r}"
     )
-
-
-def check_timeout(value: object) -> float:
-    """Returns the timeout in seconds."""
-    if isinstance(value, datetime.timedelta):
-        value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or a timedelta; got {value!r}")
-    seconds = float(value)
-    if math.isnan(seconds) or seconds <= 0:
-        raise ValueError(f"timeout must be more than 0 seconds; got {value!r}")
-    return seconds
-
-
-def check_compression(compression: object, algorithm: str) -> str | None:
-    is_spelt_out = isinstance(compression, str) and compression == "none"
-    codec = None if is_spelt_out else check_choice("compression", compression, COMPRESSIONS)
-    if codec is not None and algorithm not in COMPRESSING_ALGORITHMS:
-        allowed = " or ".join(map(repr, COMPRESSING_ALGORITHMS))
-        raise ValueError(
-            f"compression={codec!r} needs algorithm {allowed}, which round a value "
-            f"at most twice; {algorithm!r} would round it at every hop"
-        )
-    return codec

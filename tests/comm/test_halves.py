@@ -22,7 +22,7 @@ def _check(context, sizes, algorithm, compression):
     values = noise(context.rank, sum(sizes), torch.float32)
     errors = values / 1000
     results = []
-    for half in ("both", "first"):
+    for half in ("both", "reduce_scatter"):
         flat, residual = values.clone(), errors.clone()
         residuals = residual.split(sizes) if compression else None
         context.run(
@@ -41,7 +41,7 @@ def _check(context, sizes, algorithm, compression):
     assert torch.equal(halved[is_own], whole[is_own])
 
     halved[~is_own] = torch.nan
-    context.run("all_reduce", halved.split(sizes), half="second", **options)
+    context.run("all_reduce", halved.split(sizes), half="all_gather", **options)
     assert torch.equal(halved, whole), options
 
 
@@ -51,7 +51,7 @@ def _halves(hosts):
     for sizes, way in itertools.product([[1], [300, 7, 1000], [900_001, 5]], WAYS):
         _check(context, sizes, *way)
     with pytest.raises(ValueError, match="'tree' cannot run in two halves"):
-        context.run("all_reduce", torch.ones(4), algorithm="tree", half="first")
+        context.run("all_reduce", torch.ones(4), algorithm="tree", half="reduce_scatter")
     context.close()
 
 

@@ -72,10 +72,10 @@ void fill(std::byte* memory, size_t bytes) {
 Subject fusing(const std::string& name, std::byte* from, std::byte* to, size_t bytes,
                size_t shortfall, gpu::Scaling scaling) {
   const size_t each = bytes / kTensors - shortfall;
-  std::vector<gpu::Piece> pieces(kTensors);
+  std::vector<gpu::Copy> copies(kTensors);
   for (size_t i = 0; i < kTensors; ++i)
-    pieces[i] = {from + i * (each + shortfall), to + i * each, each};
-  return {name, 2 * each * kTensors, [=] { gpu::copy(pieces, scaling, nullptr); }};
+    copies[i] = {from + i * (each + shortfall), to + i * each, each};
+  return {name, 2 * each * kTensors, [=] { gpu::copy(copies, scaling, nullptr); }};
 }
 
 Subject summing(DType dtype, int count, std::byte* from, std::byte* to, size_t bytes) {

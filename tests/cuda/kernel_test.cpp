@@ -56,16 +56,16 @@ void copy_at_every_skew(const gpu::Scaling& scaling, Random& random) {
   for (const size_t count : {1, 7, 17, 31, 48, 63, 200, 16384 + 37}) {
     std::list<Twin> sources;
     std::list<Twin> targets;
-    std::vector<gpu::Piece> pieces;
+    std::vector<gpu::Copy> copies;
     for (size_t from = 0; from < 16; from += unit) {
       for (size_t to = 0; to < 16; to += count > 200 ? 5 * unit : unit) {
         Twin& source = sources.emplace_back(scaling.dtype, from, count * unit, 0, random);
         Twin& target = targets.emplace_back(scaling.dtype, to, count * unit, kMargin, random);
         scale_on_host(scaling, source.on_host(), target.on_host(), count * unit);
-        pieces.push_back({source.on_device(), target.on_device(), count * unit});
+        copies.push_back({source.on_device(), target.on_device(), count * unit});
       }
     }
-    gpu::copy(pieces, scaling, nullptr);
+    gpu::copy(copies, scaling, nullptr);
     for (const Twin& target : targets) target.compare(text(count, " of ", name(scaling.dtype)));
   }
 }

@@ -133,7 +133,7 @@ TEST_CASE("an all-reduce in halves") {
         encoded.has_residual = true;
       }
     }
-    for (Trial& trial : trials) trial.request.half = Half::kFirst;
+    for (Trial& trial : trials) trial.request.half = Half::kReduceScatter;
     run_trials(rank, trials, draws.policy());
   });
 }
@@ -316,8 +316,8 @@ TEST_CASE("indices beyond 32 bits") {
   stand_in::reset({.last_blocks = 1});
   gpu::preload();
   std::fill_n(from + kBytes - kSeen, kSeen, std::byte{5});
-  const gpu::Piece piece{from, to, kBytes};
-  gpu::copy({&piece, 1}, {}, nullptr);
+  const gpu::Copy one{from, to, kBytes};
+  gpu::copy({&one, 1}, {}, nullptr);
   REQUIRE_MESSAGE(ends_with(5), "copy");
   gpu::reduce({DType::kUInt8, ReduceOp::kSum, {2, 0, from}, to, to, kBytes, {}}, nullptr);
   REQUIRE_MESSAGE(ends_with(10), "reduce");

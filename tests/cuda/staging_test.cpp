@@ -75,7 +75,7 @@ TEST_CASE("staged collectives give the host's bits") {
 
 TEST_CASE("staged compression and halves give the host's bits") {
   on_each_cluster([](const Rank& /*rank*/, const auto& run) {
-    for (const Half half : {Half::kBoth, Half::kFirst}) {
+    for (const Half half : {Half::kBoth, Half::kReduceScatter}) {
       std::vector<Trial> trials;
       for (const Compression codec : {Compression::kNone, Compression::kFp16, Compression::kInt8}) {
         const bool is_exact = codec == Compression::kNone;

@@ -123,7 +123,7 @@ namespace {
 std::shared_ptr<Operation> second_half_of(const Operation& first) {
   auto second = std::make_shared<Operation>();
   second->call = call_of(first.call.request, first.call.dtype, first.call.output);
-  second->call.request.half = Half::kSecond;
+  second->call.request.half = Half::kAllGather;
   second->call.request.op = ReduceOp::kSum;
   second->stream = first.stream;
   return second;
@@ -143,7 +143,7 @@ void TrialRun::run_on_host() {
     algorithm = Algorithm::kHierarchical;
   }
   rank_.host.run(operation, {});
-  if (trial_.request.half == Half::kFirst) rank_.host.run(*second_half_of(operation), {});
+  if (trial_.request.half == Half::kReduceScatter) rank_.host.run(*second_half_of(operation), {});
 }
 
 void TrialRun::submit(cudaStream_t stream) {
@@ -152,7 +152,7 @@ void TrialRun::submit(cudaStream_t stream) {
   operation_->call = call_in(device_.data());
   operation_->stream = stream;
   rank_.gpu.submit(operation_, {});
-  if (trial_.request.half != Half::kFirst) return;
+  if (trial_.request.half != Half::kReduceScatter) return;
   operation_ = second_half_of(*operation_);
   rank_.gpu.submit(operation_, {});
 }

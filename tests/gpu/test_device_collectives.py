@@ -107,12 +107,12 @@ def _halves(comm, device):
     total = reduced(comm.world_size, 300_001)
     for algorithm in sorted({"auto", *HALVING_ALGORITHMS}.intersection(_algorithms(device))):
         tensor = whole_numbers(comm.rank, 300_001).to(device)
-        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="first")
+        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="reduce_scatter")
         own = torch.zeros(300_001, dtype=torch.bool, device=device)
         for start, end in comm._context.own_elements(tensor, algorithm, None):
             own[start:end] = True
         tensor.masked_fill_(~own, -1)
-        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="second")
+        comm._context.run("all_reduce", tensor, algorithm=algorithm, half="all_gather")
         assert torch.equal(tensor.cpu(), total), algorithm
 
 

@@ -50,8 +50,8 @@ void launch_exact(const Payload& payload, const Action& action, size_t tile, con
     return copy_async(result, operands.received, bytes, stream);
   }
   if (operands.count == 1) {
-    const kernels::Piece piece{local != nullptr ? local : operands.received, result, bytes};
-    kernels::copy({&piece, 1}, {}, stream);
+    const kernels::Copy one{local != nullptr ? local : operands.received, result, bytes};
+    kernels::copy({&one, 1}, {}, stream);
     return;
   }
   reduce_with_any_scales({dtype, op, operands, local, result, bytes, action.scales, action.divisor},

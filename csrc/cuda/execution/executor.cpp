@@ -90,7 +90,7 @@ void Executor::run_stage(Call call, const Form& form, Stage stage, peer::Transpo
   pipeline_.use_peers(peers);
   // Only the stage between the hosts encodes. The first one sums inputs that are already divided.
   if (shrinks(call.request.compression, call.dtype)) {
-    if (stage == Stage::kFirst && call.request.half != Half::kSecond) {
+    if (stage == Stage::kFirst && call.request.half != Half::kAllGather) {
       take_up_residuals(call, Averaging::of(call.request.op, form, shape_), segments_of(call),
                         stream_);
     }
@@ -113,16 +113,16 @@ bool Executor::leaves_to_nccl(const Call& call) const {
 // Like stock DDP, an average divides first, which takes one pass over the tensors.
 void Executor::run_in_place(const Call& call, const WaitCheck& check) {
   const DType scalar = scalar_of(call.dtype);
-  std::vector<kernels::Piece> pieces;
+  std::vector<kernels::Copy> copies;
   std::vector<NativeCall> group;
   for (const Span& tensor : call.output.spans()) {
-    pieces.push_back({tensor.data, tensor.data, tensor.bytes});
+    copies.push_back({tensor.data, tensor.data, tensor.bytes});
     group.push_back({Collective::kAllReduce, tensor.data, tensor.data,
                      tensor.bytes / size_of(scalar), nccl_type(scalar), nccl_op(call.request.op),
                      0});
   }
   if (call.request.op == ReduceOp::kAvg) {
-    kernels::copy(pieces, {call.dtype, 1, static_cast<double>(settings_.topology.size())}, stream_);
+    kernels::copy(copies, {call.dtype, 1, static_cast<double>(settings_.topology.size())}, stream_);
   }
   connection_.enqueue(group, stream_, check);
 }
@@ -138,17 +138,17 @@ void Executor::run_native(const Call& call, const WaitCheck& check) {
 
   const FusionBuffer fusion = fusion_buffer(0);
   const int rank = settings_.topology.rank;
-  const bool is_first = request.half == Half::kFirst;
-  const bool is_second = request.half == Half::kSecond;
+  const bool scatters = request.half == Half::kReduceScatter;
+  const bool gathers = request.half == Half::kAllGather;
   Collective collective = request.collective;
-  if (is_first) collective = Collective::kReduceScatter;
-  if (is_second) collective = Collective::kAllGather;
+  if (scatters) collective = Collective::kReduceScatter;
+  if (gathers) collective = Collective::kAllGather;
   for (const Window& window :
        FusedCall::windows(call, is_sharded(collective) ? ranks : 1, fusion)) {
     const FusedCall fused(call, rank, window, fusion, {.back_to_back = true, .factor = factor});
     const NativeCall native{.collective = collective,
-                            .input = fused.input(is_second ? rank : 0),
-                            .output = fused.output(is_first ? rank : 0),
+                            .input = fused.input(gathers ? rank : 0),
+                            .output = fused.output(scatters ? rank : 0),
                             .count = window.width / size_of(scalar),
                             .type = nccl_type(scalar),
                             .op = nccl_op(request.op),

@@ -33,19 +33,19 @@ std::vector<Window> cut_into_windows(const Shares& shares, int chunks, size_t wi
 void move_parts(Direction direction, std::span<const Part> parts, const kernels::Scaling& scaling,
                 cudaStream_t stream) {
   const bool fuses = direction == Direction::kFuse;
-  std::vector<kernels::Piece> pieces;
+  std::vector<kernels::Copy> copies;
   for (const auto& [tensor, offset, bytes, fused] : parts) {
     // A strided tensor is scaled in the fusion buffer.
     std::byte* own = tensor->is_contiguous() ? tensor->data + offset : fused;
     if (own == fused && !scaling.changes_values()) continue;
-    pieces.push_back({fuses ? own : fused, fuses ? fused : own, bytes});
+    copies.push_back({fuses ? own : fused, fuses ? fused : own, bytes});
   }
-  if (!fuses) kernels::copy(pieces, scaling, stream);
+  if (!fuses) kernels::copy(copies, scaling, stream);
   for (const auto& [tensor, offset, bytes, fused] : parts) {
     if (tensor->is_contiguous()) continue;
     kernels::copy_strided(direction, *tensor, offset, bytes, fused, stream);
   }
-  if (fuses) kernels::copy(pieces, scaling, stream);
+  if (fuses) kernels::copy(copies, scaling, stream);
 }
 
 std::vector<Window> FusedCall::windows(const Call& call, int chunks, const FusionBuffer& fusion) {
@@ -94,7 +94,7 @@ void FusedCall::move(Direction direction, const Side& side, const kernels::Scali
   std::vector<Part> parts;
   // Between the halves of an all-reduce only a rank's own share holds anything, which with NCCL's
   // halves is the one of its number.
-  const Half between = direction == Direction::kFuse ? Half::kSecond : Half::kFirst;
+  const Half between = direction == Direction::kFuse ? Half::kAllGather : Half::kReduceScatter;
   for (int chunk = 0; chunk < side.chunks; ++chunk) {
     if (back_to_back_ && call_.request.half == between && chunk != rank_) continue;
     for (size_t done = 0; done < window_.length(chunk); done += parts.back().bytes) {

@@ -5,7 +5,6 @@
 #include <map>
 #include <utility>
 
-#include "schedule/halves.h"
 #include "schedule/staging.h"
 
 namespace bucketline::cuda {
@@ -125,9 +124,7 @@ Program lower(const Form& form, const Request& request, const Topology& topology
   size_t most_arena_slots = 0;
   std::vector<std::deque<Region>> inboxes;
   for (Topology each{0, topology.hosts}; each.rank < each.size(); ++each.rank) {
-    Schedule schedule = half_of(make_schedule(form, request.collective, request.root, each),
-                                request.half, each.size());
-    if (stage) schedule = stage_of(schedule, *stage);
+    const Schedule schedule = schedule_for(request, form, each, stage);
     Program program = Lowering(schedule, each, options).take();
     most_slots = std::max(most_slots, program.slots);
     most_arena_slots = std::max(most_arena_slots, program.arena_slots);

@@ -24,17 +24,17 @@ struct Scaling {
   bool changes_values() const { return factor != 1 || divisor != 1; }
 };
 
-struct Piece {
+struct Copy {
   const std::byte* from;
   std::byte* to;
   size_t bytes;
 };
 
 // As many as fit in a kernel's 4 KiB of arguments, which spares a table in device memory.
-inline constexpr size_t kPiecesPerLaunch = 128;
+inline constexpr size_t kCopiesPerLaunch = 128;
 
-// Copies to or from the fusion buffer, or scales a piece in place. No piece may be empty.
-void copy(std::span<const Piece> pieces, const Scaling& scaling, cudaStream_t stream);
+// Copies to or from the fusion buffer, or scales in place. No copy may be empty.
+void copy(std::span<const Copy> copies, const Scaling& scaling, cudaStream_t stream);
 
 enum class Direction : uint8_t { kFuse, kUnfuse };
 

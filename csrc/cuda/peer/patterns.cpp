@@ -63,20 +63,20 @@ class PatternTest {
     const size_t block = block_in(round);
     Words patterns;
     std::vector<Message> tick;
-    std::vector<kernels::Piece> pieces;
+    std::vector<kernels::Copy> copies;
     for (const int peer : arena_.neighbours()) {
-      const size_t offset = pieces.size() * block;
+      const size_t offset = copies.size() * block;
       std::byte* slot = arena_.slots(rank) + landing(peer, round);
       append_pattern(patterns, block, rank, peer, round);
       tick.push_back({true, peer, outgoing_ + offset, block, landing(rank, round)});
       tick.push_back({false, peer, slot, block});
-      pieces.push_back({slot, incoming_ + offset, block});
+      copies.push_back({slot, incoming_ + offset, block});
     }
     copy_and_wait(outgoing_, patterns.data(), block);
     transport_.enqueue(tick, stream_);
     transport_.await_arrivals(stream_);
-    if (round / kSlotsForEachSender % 2 == 0) return kernels::copy(pieces, {}, stream_);
-    for (const auto& [slot, target, bytes] : pieces) copy_async(target, slot, bytes, stream_);
+    if (round / kSlotsForEachSender % 2 == 0) return kernels::copy(copies, {}, stream_);
+    for (const auto& [slot, target, bytes] : copies) copy_async(target, slot, bytes, stream_);
   }
 
   // The first neighbour whose pattern has not arrived as it was sent.

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "cuda/status.h"
-#include "schedule/halves.h"
 
 namespace bucketline::cuda {
 namespace {
@@ -81,12 +80,11 @@ void Stager::enqueue(const Operation& operation, peer::Transport* peers, const W
   }
   const Form& form = *choose(request, call.bytes(), shape_, proxy_.link()).form;
   const bool in_stages = may_have_stages && form.levels != nullptr && call.bytes() != 0;
-  const Schedule schedule =
-      half_of(make_schedule(form, request.collective, request.root, topology_), request.half,
-              topology_.size());
+  const Schedule schedule = schedule_for(request, form, topology_);
   const Access rank(schedule, request.collective);
-  const Access host(in_stages ? stage_of(schedule, Stage::kBetweenHosts) : schedule,
-                    request.collective);
+  const Access host(
+      in_stages ? schedule_for(request, form, topology_, Stage::kBetweenHosts) : schedule,
+      request.collective);
   const std::vector<Piece> pieces =
       cut_into_pieces(call, schedule.chunks, topology_.rank, slot_bytes_);
 
@@ -115,8 +113,11 @@ void Stager::enqueue(const Operation& operation, peer::Transport* peers, const W
   const auto send = [&](const Piece& piece, size_t i) {
     const auto parts = parts_of(call.input(), input, unit, piece.input, rank.reads, on_device(i));
     if (needs_kernels || !copy_directly(cudaMemcpyDeviceToHost, parts, i)) {
-      // Padding shares its cell's scale with the values.
-      require_success(cudaMemsetAsync(on_device(i), 0, piece.bytes, stream_), "clear the padding");
+      size_t padding = piece.bytes;
+      for (const Part& part : parts) padding -= part.bytes;
+      if (padding != 0) {  // it shares its cell's scale with the values
+        require_success(cudaMemsetAsync(on_device(i), 0, piece.bytes, stream_), "clear a slot");
+      }
       move_parts(Direction::kFuse, parts, {}, stream_);
       move_parts(Direction::kFuse, residuals(i), {}, stream_);
       run_stage(Stage::kFirst, i);
@@ -182,7 +183,7 @@ void Stager::copy_slot(cudaMemcpyKind kind, const Piece::Stretches& side,
     } else if (bytes > kLargestInlinedCopy) {
       copy_async(device, slot, bytes, stream_);
     } else {
-      const kernels::Piece small{pinned_.on_device() + (slot - memory_->data()), device, bytes};
+      const kernels::Copy small{pinned_.on_device() + (slot - memory_->data()), device, bytes};
       kernels::copy({&small, 1}, {}, stream_);
     }
   }

@@ -70,7 +70,9 @@ class Sender:
     def gather(self, backward: Backward, halved: Halved) -> list[Work]:
         """Starts the remaining all-gathers of a group that was reduce-scattered."""
         calls = halved.calls[halved.early :]
-        return [self._start(backward.step, halved.group, (), each, half="second") for each in calls]
+        return [
+            self._start(backward.step, halved.group, (), each, half="all_gather") for each in calls
+        ]
 
     def own_elements(self, halved: Halved) -> Iterator[tuple[int, int]]:
         """The ranges of the group's elements whose averages this rank has before the others."""
@@ -158,9 +160,9 @@ class Sender:
             calls, early = [each for each in parts if each[0]], int(bool(parts[0][0]))
         step, works = backward.step, []
         for number, (tensors, errors) in enumerate(calls):
-            works.append(self._start(step, group, layout, tensors, errors, half="first"))
+            works.append(self._start(step, group, layout, tensors, errors, half="reduce_scatter"))
             if number < early:
-                works.append(self._start(step, group, (), tensors, half="second"))
+                works.append(self._start(step, group, (), tensors, half="all_gather"))
         backward.halved.append(Halved(group, [tensors for tensors, _ in calls], early, works))
 
     def _start(
@@ -181,7 +183,7 @@ class Sender:
             "all_reduce",
             tensors,
             residuals=errors or None,
-            op="sum" if half == "second" else "avg",
+            op="sum" if half == "all_gather" else "avg",
             algorithm=group.algorithm,
             compression=self._settings.compression,
             lane=group.lane,

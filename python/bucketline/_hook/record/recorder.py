@@ -19,7 +19,7 @@ class CallRecord(NamedTuple):
     group: Group
     bytes: int  # before compression
     times: tuple[float, float] | None  # its start and end; known on the host only
-    half: str = "both"  # of an all-reduce: "first" is its reduce-scatter, "second" its all-gather
+    half: str = "both"  # of an all-reduce, or "reduce_scatter" or "all_gather"
 
 
 class LateUpdate(NamedTuple):

@@ -7,7 +7,7 @@ from bucketline._hook.record.phases import phases
 from bucketline._hook.record.recorder import Recorder
 from bucketline._planning import COMPUTE_TRACK, Event, lane_track
 
-_KINDS = {"both": "all-reduce", "first": "reduce-scatter", "second": "all-gather"}
+_KINDS = {"both": "all-reduce", "reduce_scatter": "reduce-scatter", "all_gather": "all-gather"}
 
 
 def events(recorder: Recorder, rank: int, offset: float) -> Iterator[Event]:

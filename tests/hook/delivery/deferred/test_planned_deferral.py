@@ -133,7 +133,7 @@ def test_the_report_says_how_much_was_hidden():
     for number in range(3):
         step = recorder.begin_step(number, is_timed=True)
         step.plan, step.end = plan, float(number)
-        step.calls.append(CallRecord(group, 8, (number, number + 0.005), "second"))
+        step.calls.append(CallRecord(group, 8, (number, number + 0.005), "all_gather"))
         step.deferral.late_updates.append(LateUpdate(0.0, 0.001, 0.002))
         recorder.steps.append(step)
     summary = "1 group deferred, which hides 4.00 of 5.00 ms of all-gathers"
