@@ -78,19 +78,16 @@ std::optional<Failure> Judge::find_mismatch(size_t lane) {
   return failure;
 }
 
+double Judge::inquire() {
+  must_ask_ = true;
+  return time_ + kLongestTick + kAnswerWithin;
+}
+
 Failure Judge::explain_delay(size_t lane) const {
   if (const auto own = blame_own_side(peers_, time_))
     return failure_of(FailureKind::kTimeout, *own);
-  Blame blame = blame_absent(watches_[lane].stall, peers_).value_or(Blame{});
-  std::vector<int> unanswered = peers_.unanswered();
-  std::erase_if(unanswered, [&](int rank) { return std::ranges::count(blame.ranks, rank) != 0; });
-  if (!unanswered.empty()) {
-    blame.reason +=
-        text(blame.ranks.empty() ? "" : "; ", "no answer comes from ", peers_.describe(unanswered));
-    blame.ranks.insert(blame.ranks.end(), unanswered.begin(), unanswered.end());
-  }
-  if (blame.ranks.empty()) blame.reason = "all ranks are at work on it";
-  return failure_of(FailureKind::kTimeout, blame);
+  return failure_of(FailureKind::kTimeout,
+                    blame_late(lane, watches_[lane].stall.view, peers_, time_));
 }
 
 // A silent rank may come back, so the call goes on waiting. But the log need not wait for that.
@@ -111,12 +108,16 @@ void Judge::rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const {
   const double limit =
       watch.warned ? timeouts_.call : std::min(timeouts_.call, timeouts_.warn_after);
   if (stalled < std::max(limit, kAskAfter + kCheckInterval)) return;
+  const bool may_wait = stalled < limit + 4 * kAnswerWithin;
+  const bool may_be_paused =
+      peers_.silent(time_) != peers_.silent(time_ + kAnswerWithin - kLongestPause);
+  if (may_wait && may_be_paused) return;
   const int own = peers_.labels().of(peers_.own_rank());
   std::optional<Blame> blame = blame_silent(watch.stall, peers_, time_);
   // An open question may yet turn out to be silence.
   if (!blame && has_answers()) blame = blame_absent(watch.stall, peers_);
   if (!blame) {
-    if (stalled < limit + 4 * kAnswerWithin) return;
+    if (may_wait) return;
     blame = {{}, "every rank answers, but no data moves"};
     if (awaited >= 0) {
       blame = {{awaited},

@@ -52,6 +52,8 @@ class Judge {
   // Another group's verdict. This one fails too if a rank that it blames is dead or silent here.
   void hear_relayed(const Failure& verdict);
 
+  // Seconds in which this process has run. A suspension counts as one tick.
+  double time() const { return time_; }
   double timeout() const { return timeouts_.call; }
   void set_timeout(double seconds) { timeouts_.call = seconds; }
 
@@ -61,9 +63,10 @@ class Judge {
               std::span<const LaneStatus> transfers = {});
 
   // For a caller with a shorter timeout of its own: the next ruling questions all ranks, and
-  // once they have answered, explain_delay() says who holds the lane up.
-  void inquire() { must_ask_ = true; }
-  bool has_answers() const { return !must_ask_ && peers_.unanswered() == peers_.silent(time_); }
+  // once they have answered or count as silent, explain_delay() says who holds the lane up.
+  // inquire() returns the deadline for that on the clock of time().
+  double inquire();
+  bool has_answers_or_is_past(double deadline) const { return has_answers() || time_ >= deadline; }
   Failure explain_delay(size_t lane) const;
 
  private:
@@ -83,6 +86,7 @@ class Judge {
     double since;
   };
 
+  bool has_answers() const { return !must_ask_ && peers_.unanswered() == peers_.silent(time_); }
   Failure failure_of(FailureKind kind, const Blame& blame) const;
   std::optional<Failure> find_mismatch(size_t lane);
   void warn_of_silence(const Stall& stall, Ruling& ruling);

@@ -111,12 +111,18 @@ void Monitor::hear(Relay::News news, const Failure& failure) {
   doorbell_.ring();
 }
 
+void Monitor::await_rulings(std::unique_lock<std::mutex>& lock,
+                            const std::function<bool()>& is_over) {
+  doorbell_.ring();
+  while (!has_failed() && !closing_ && !is_over()) {
+    judge_consulted_.wait_for(lock, std::chrono::duration<double>(kCheckInterval));
+  }
+}
+
 Failure Monitor::explain_delay(size_t lane) {
   std::unique_lock lock(mutex_);
-  judge_.inquire();
-  doorbell_.ring();
-  judge_consulted_.wait_for(lock, std::chrono::duration<double>(kAnswerWithin / 2),
-                            [this] { return judge_.has_answers(); });
+  const double deadline = judge_.inquire();
+  await_rulings(lock, [&] { return judge_.has_answers_or_is_past(deadline); });
   return judge_.explain_delay(lane);
 }
 
@@ -129,9 +135,8 @@ void Monitor::record(int lane, const Signature& call) {
 void Monitor::audit() {
   std::unique_lock lock(mutex_);
   auditor_.ask_all();
-  doorbell_.ring();
-  judge_consulted_.wait_for(lock, std::chrono::duration<double>(4 * kAnswerWithin),
-                            [this] { return has_failed() || closing_ || auditor_.is_settled(); });
+  const double deadline = judge_.time() + 4 * kAnswerWithin;
+  await_rulings(lock, [&] { return auditor_.is_settled() || judge_.time() >= deadline; });
 }
 
 void Monitor::set_timeout(double seconds) {
@@ -271,12 +276,12 @@ void Monitor::consult_judge(double elapsed) {
   Judge::Ruling ruling = judge_.rule(elapsed, lanes_, transfers_);
   if (announced_) ruling.failure = announced_;
   if (!ruling.ask.empty()) auditor_.ask_all();
-  const Auditor::Ruling audit = auditor_.rule(now());
+  const Auditor::Ruling audit = auditor_.rule(judge_.time());
   if (audit.failure) ruling.failure = audit.failure;
   if (ruling.warning) {
     warning_ = std::move(ruling.warning);
-    warned_at_ = now();
-  } else if (warning_ && now() > warned_at_ + 20 * kCheckInterval) {
+    warned_at_ = judge_.time();
+  } else if (warning_ && judge_.time() > warned_at_ + 20 * kCheckInterval) {
     std::fprintf(stderr, "bucketline: %s\n", warning_->c_str());
     warning_.reset();
   }

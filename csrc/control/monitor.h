@@ -86,6 +86,7 @@ class Monitor {
     std::optional<size_t> receive(std::span<char> bytes);
   };
 
+  void await_rulings(std::unique_lock<std::mutex>& lock, const std::function<bool()>& is_over);
   void run();
   void exchange_messages();
   void receive_from(int peer);

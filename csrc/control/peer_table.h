@@ -15,6 +15,8 @@ inline constexpr double kAskAfter = 0.15;     // without movement, before the ot
 inline constexpr double kLossGrace = 0.4;     // for the calls in which a departed rank did its part
 inline constexpr double kAnswerWithin = 0.5;  // a rank that takes longer counts as silent
 
+// A busy host can keep a healthy rank silent for this long, so a timeout waits for its answer.
+inline constexpr double kLongestPause = 1.25;
 inline constexpr double kWarnOfSilenceAfter = 10;
 
 // What a judge knows of the other ranks: who is still there, who answers, and what each said last.

@@ -36,21 +36,21 @@ std::vector<int> left_early(const Stall& stall, const PeerTable& peers) {
   return gone;
 }
 
-std::optional<Blame> blame_absent_from_lane(size_t lane, const LaneView& own,
-                                            const PeerTable& peers) {
-  // Ranks still in an earlier call are themselves waiting.
+// The ranks that are in no call of the lane, and have not come as far as `phase`.
+std::vector<int> absent_from_lane(size_t lane, uint64_t phase, const PeerTable& peers) {
   const auto is_absent = [&](const Peer& peer) {
-    return peer.report.lanes[lane].phase < own.phase && !peer.report.lanes[lane].is_active();
+    return peer.report.lanes[lane].phase < phase && !peer.report.lanes[lane].is_active();
   };
-  std::vector<int> absent = peers.where([&](const Peer& peer) {
+  const std::vector<int> absent = peers.where([&](const Peer& peer) {
     const int awaited = peer.report.awaited_peer;
     return is_absent(peer) &&
            (awaited < 0 || awaited == peers.own_rank() || !is_absent(peers[awaited]));
   });
-  if (absent.empty()) absent = peers.where(is_absent);
-  if (absent.empty()) return std::nullopt;
-  return Blame{absent,
-               text(peers.describe(absent), verb(absent, " has", " have"), " not made the call")};
+  return absent.empty() ? peers.where(is_absent) : absent;
+}
+
+std::string describe_absence(const std::vector<int>& absent, const PeerTable& peers) {
+  return text(peers.describe(absent), verb(absent, " has", " have"), " not made the call");
 }
 
 // This rank, the peer, the rank for which that one waits in a transfer, and so on.
@@ -175,7 +175,12 @@ std::optional<Blame> blame_silent(const Stall& stall, const PeerTable& peers, do
 }
 
 std::optional<Blame> blame_absent(const Stall& stall, const PeerTable& peers) {
-  if (stall.lane) return blame_absent_from_lane(*stall.lane, stall.view, peers);
+  if (stall.lane) {
+    // Nothing has moved for long, so ranks that are still in an earlier call are themselves stuck.
+    const std::vector<int> absent = absent_from_lane(*stall.lane, stall.view.phase, peers);
+    if (absent.empty()) return std::nullopt;
+    return Blame{absent, describe_absence(absent, peers)};
+  }
   if (stall.peer == kAnySource) return Blame{{}, "no rank has made the matching call"};
   const Signature& theirs = peers[stall.peer].report.transfers.call;
   const bool is_matched = peers[stall.peer].report.transfers.is_active() &&
@@ -183,6 +188,34 @@ std::optional<Blame> blame_absent(const Stall& stall, const PeerTable& peers) {
                           theirs.cuts == stall.view.call.cuts;
   if (is_matched) return std::nullopt;
   return blame_absent_from_transfer(stall.peer, peers);
+}
+
+Blame blame_late(size_t lane, const LaneView& own, const PeerTable& peers, double time) {
+  // The call may still be queued on this rank, too.
+  const uint64_t in_the_call = 2 * own.finished() + 1;
+  std::vector<int> absent = absent_from_lane(lane, in_the_call, peers);
+  std::vector<int> behind = peers.where([&](const Peer& peer) {
+    return peer.report.lanes[lane].phase < in_the_call && peer.report.lanes[lane].is_active();
+  });
+  // What a silent rank said last is out of date.
+  const std::vector<int> silent = peers.silent(time);
+  const auto is_silent = [&](int rank) { return std::ranges::binary_search(silent, rank); };
+  std::erase_if(absent, is_silent);
+  std::erase_if(behind, is_silent);
+
+  Blame blame;
+  const auto add = [&](const std::vector<int>& ranks, const std::string& reason) {
+    blame.reason += blame.ranks.empty() ? reason : "; " + reason;
+    blame.ranks.insert(blame.ranks.end(), ranks.begin(), ranks.end());
+  };
+  if (!absent.empty()) add(absent, describe_absence(absent, peers));
+  if (!behind.empty()) {
+    add(behind,
+        text(peers.describe(behind), verb(behind, " is", " are"), " still in an earlier call"));
+  }
+  if (!silent.empty()) add(silent, "no answer comes from " + peers.describe(silent));
+  if (blame.ranks.empty()) blame.reason = "all ranks are at work on it, or on a call before it";
+  return blame;
 }
 
 }  // namespace bucketline

@@ -41,4 +41,8 @@ std::optional<Blame> blame_silent(const Stall& stall, const PeerTable& peers, do
 // It goes by what they said last.
 std::optional<Blame> blame_absent(const Stall& stall, const PeerTable& peers);
 
+// For a wait that gives up while data may still move: the ranks that have not begun the lane's
+// oldest call, and those that do not answer.
+Blame blame_late(size_t lane, const LaneView& own, const PeerTable& peers, double time);
+
 }  // namespace bucketline

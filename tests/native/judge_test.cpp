@@ -40,6 +40,13 @@ class Court {
     }
   }
 
+  // As a wait with a timeout of its own does, when that has passed.
+  void give_up_waiting(const Answers& answers) {
+    const double deadline = judge.inquire();
+    while (!judge.has_answers_or_is_past(deadline)) sit(kCheckInterval, answers);
+    failure = judge.explain_delay(0);
+  }
+
   void expect(FailureKind kind, const std::vector<int>& ranks, const std::string& words) const {
     const Failure found = failure.value_or(Failure{});
     REQUIRE_MESSAGE((found.kind == kind && found.ranks == ranks &&
@@ -83,6 +90,16 @@ TEST_CASE("a rank that finished fails nobody") {
   court.expect(FailureKind::kPeer, {4}, "closed the communicator without making all_reduce");
 }
 
+TEST_CASE("a rank that is lost after doing its part fails no call that still moves") {
+  Court court;
+  court.judge.lose(4);
+  for (int moves = 0; moves < 100; ++moves) {
+    court.sit(0.3, all_but(4, std::nullopt));
+    court.lanes[0].moved();
+  }
+  REQUIRE(!court.failure);
+}
+
 TEST_CASE("a mismatch is named within a second") {
   LaneView odd = kInCall;
   odd.call.count = 0;
@@ -116,6 +133,19 @@ TEST_CASE("a stall warns after a minute and fails at the timeout") {
   blocked.expect(FailureKind::kTimeout, {4}, "no data moves between rank 4 (on cat) and rank 0");
 }
 
+TEST_CASE("a rank that pauses for a second as the timeout ends is not blamed") {
+  for (const bool culprit_answers : {true, false}) {
+    const Court::Answers usual =
+        all_but(2, culprit_answers ? std::optional(kAbsent) : std::nullopt);
+    Court court;
+    court.sit(599.2, usual);
+    court.sit(1, [&](int rank) { return rank == 4 ? std::nullopt : usual(rank); });
+    court.judge.hear(4, {Report::Reason::kAnswer, {kInCall, {}}});
+    court.sit(1, usual);
+    court.expect(FailureKind::kTimeout, {2}, "timed out after 600 s");
+  }
+}
+
 TEST_CASE("a silent rank is named within 15 s each time, and may come back") {
   Court court;
   for (const size_t outages : {1, 2}) {
@@ -127,6 +157,33 @@ TEST_CASE("a silent rank is named within 15 s each time, and may come back") {
     court.lanes[0].moved();
     REQUIRE((!court.failure && court.warnings.size() == outages));
   }
+}
+
+TEST_CASE("a wait that gives up names every late rank and says where it is") {
+  const LaneView between_calls{2, 0, {}};
+  const LaneView in_second_call{3, 0, kCall};
+  const std::vector<std::optional<LaneView>> views = {
+      {}, between_calls, kInCall, in_second_call, std::nullopt};
+  for (const bool has_begun : {true, false}) {
+    Court court;
+    court.lanes[0].finish();
+    if (has_begun) court.lanes[0].start(kCall);
+    court.give_up_waiting([&](int rank) { return views[rank]; });
+    court.expect(FailureKind::kTimeout, {1, 2, 4},
+                 "rank 1 (on ant) has not made the call; rank 2 (on bee) is still in an earlier "
+                 "call; no answer comes from rank 4 (on cat)");
+  }
+  Court busy;
+  busy.give_up_waiting(all_but(0, kInCall));
+  busy.expect(FailureKind::kTimeout, {}, "all ranks are at work");
+}
+
+TEST_CASE("a wait that gives up does not take its own suspension for the others' silence") {
+  Court court;
+  const double deadline = court.judge.inquire();
+  REQUIRE(court.judge.rule(kCheckInterval, court.lanes).ask.size() == 4);
+  court.judge.rule(1e6, court.lanes);
+  REQUIRE(!court.judge.has_answers_or_is_past(deadline));
 }
 
 std::optional<LaneView> only_rank_1(int rank) {
@@ -155,8 +212,8 @@ TEST_CASE("a host that is cut off blames its own ranks") {
   told.expect(FailureKind::kTimeout, {0, 1}, "cut off");
 
   Court impatient;
-  impatient.sit(1, only_rank_1);
-  REQUIRE(impatient.judge.explain_delay(0).ranks == std::vector{0, 1});
+  impatient.give_up_waiting(only_rank_1);
+  impatient.expect(FailureKind::kTimeout, {0, 1}, "cut off");
 }
 
 TEST_CASE("a host that is not cut off blames the silent ranks") {
