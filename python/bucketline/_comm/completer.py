@@ -23,6 +23,8 @@ Callback = Callable[[Error | None], object]
 _THREAD_NAME = "bucketline-futures"
 # A thread that waits for one of our calls wakes several times in this many seconds.
 _LONGEST_SLEEP = 0.2
+# A sleep is counted in so many looks, since a pause of the whole process spans only one.
+_LOOKS = 4
 
 
 class Completer:
@@ -97,12 +99,14 @@ class Completer:
                 del self._calling_back[thread]
 
     def _replace_sleepers(self) -> None:
-        used = None
+        used, idle_looks = None, 0
         while (server := self._servers[-1]).is_alive():
             clock = self._calling_back.get(server) if self._watched else None
-            if clock is not None and used == (used := time.clock_gettime_ns(clock)):
+            before, used = used, None if clock is None else time.clock_gettime_ns(clock)
+            idle_looks = idle_looks + 1 if used is not None and used == before else 0
+            if idle_looks == _LOOKS:
                 self._start_server()
-            self._servers[-1].join(_LONGEST_SLEEP)
+            self._servers[-1].join(_LONGEST_SLEEP / (1 if used is None else _LOOKS))
 
 
 def future_on_gpu(works: Sequence[_core.Work], results: list[Any]) -> "torch.futures.Future[Any]":
