@@ -10,7 +10,7 @@ import pytest
 import bucketline
 import bucketline.integrations
 from bucketline._cli import make_parser
-from bucketline._hook.record.report import GroupReport
+from bucketline._hook.report.fields import GroupReport
 
 ERRORS = {"Error", "PeerError", "MismatchError", "CollectiveTimeout"}
 COLLECTIVES = {

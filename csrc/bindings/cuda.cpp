@@ -50,7 +50,7 @@ py::capsule open_path(const std::pair<py::capsule, py::capsule>& host, int rank,
     settings.lack_of_nccl = error.what();
   }
   const auto report = [tell = std::move(listener)](const cuda::Router::Report& news) {
-    tell(route_name(news.slots), news.nccl_serves, news.setbacks);
+    tell(route_name(news.slots), news.nccl_serves, news.fallback_cause);
   };
   Path* path = new cuda::Communicator(settings, api, *host.first.get_pointer<Supervisor>(),
                                       *host.second.get_pointer<Proxy>(), std::move(exchange),

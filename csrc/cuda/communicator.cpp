@@ -64,7 +64,7 @@ auto Communicator::supervised(Work work) {
 }
 
 bool Communicator::is_staged(const Call& call) const {
-  return settings_.stages_all_calls() || !has_kernels(call);
+  return settings_.over_tcp || !has_kernels(call);
 }
 
 void Communicator::check_arguments(Operation& operation) const {
@@ -75,7 +75,7 @@ void Communicator::check_arguments(Operation& operation) const {
   if (call.request.algorithm == Algorithm::kNccl) {
     std::string obstacle = settings_.lack_of_nccl;
     if (!has_kernels(call)) obstacle = "NCCL has no such reduction";
-    if (settings_.stages_all_calls()) obstacle = "gpu_network is 'tcp'";
+    if (settings_.over_tcp) obstacle = "gpu_network is 'tcp'";
     if (!obstacle.empty()) throw ValueError("algorithm 'nccl' cannot run: " + obstacle);
   }
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;

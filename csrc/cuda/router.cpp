@@ -80,7 +80,7 @@ void Router::survey(const Exchange& exchange) {
   const bool has_neighbours = topology.most_ranks_on_a_host() > 1;
   if (settings_.transport == TransportChoice::kNccl && has_neighbours) return;
   // NCCL would connect all hosts, only to copy within each.
-  if (settings_.stages_all_calls()) {
+  if (settings_.over_tcp) {
     lack_of_nccl_ = "gpu_network='tcp' uses NCCL only with gpu_transport='nccl'";
     if (has_neighbours) slots_ = settings_.first_slots;
     return;
@@ -97,19 +97,19 @@ void Router::survey(const Exchange& exchange) {
 }
 
 void Router::connect_neighbours(Lane& lane, const Exchange& exchange, const WaitCheck& check) {
-  std::string setbacks;
+  std::string fallback_cause;
   while (slots_) {
     const std::string problem = try_slots(*slots_, lane, exchange, check);
     if (problem.empty()) break;
     const bool was_on_device = slots_ == SlotKind::kDevice;
-    setbacks += text(setbacks.empty() ? "" : " ", was_on_device ? "Device" : "Host",
-                     " slots failed: ", problem, ".");
+    fallback_cause += text(fallback_cause.empty() ? "" : " ", was_on_device ? "Device" : "Host",
+                           " slots failed: ", problem, ".");
     slots_ = was_on_device ? std::optional(SlotKind::kHost) : std::nullopt;
   }
-  if (!slots_ && !setbacks.empty() && !nccl_serves()) {
-    throw Error(text("the GPUs cannot reach each other. ", setbacks, " And ", lack_of_nccl_));
+  if (!slots_ && !fallback_cause.empty() && !nccl_serves()) {
+    throw Error(text("the GPUs cannot reach each other. ", fallback_cause, " And ", lack_of_nccl_));
   }
-  if (listener_) listener_({slots_, nccl_serves(), setbacks});
+  if (listener_) listener_({slots_, nccl_serves(), fallback_cause});
 }
 
 // Returns what went wrong, which is the same on all ranks. A rank that meets a problem still comes

@@ -19,7 +19,7 @@ class Router {
   struct Report {
     std::optional<SlotKind> slots;  // none means NCCL
     bool nccl_serves;               // whether NCCL's own collectives can run
-    std::string setbacks;           // why better ways were given up just now, if any were
+    std::string fallback_cause;     // why better ways were given up just now, if any were
   };
   using Listener = std::function<void(const Report&)>;
 

@@ -26,7 +26,7 @@ struct Settings {
   std::string nccl_host{};  // NCCL takes ranks that differ in this to be on different hosts
   // Whether the order of the host's launches binds NCCL, so that its communicators cannot deadlock.
   bool orders_launches = false;
-  // Whether the host's own channels carry what leaves a host, in place of NCCL.
+  // Whether there are several hosts, and their own channels connect them in place of NCCL.
   bool over_tcp = false;
   // Both kinds of slot may use this up, and the call that sets the lane up must still end in time.
   double seconds_for_patterns = std::min(10.0, timeout / 4);
@@ -44,7 +44,6 @@ struct Settings {
 
   size_t lane_bytes() const { return scratch_bytes + fusion_bytes; }
   bool spans_hosts() const { return topology.most_ranks_on_a_host() < topology.size(); }
-  bool stages_all_calls() const { return over_tcp && spans_hosts(); }
 
   // Orders of magnitude, not measurements: NVLink or PCIe within a host, 100 Gbit/s between hosts.
   // They pick a tile's size and an algorithm's form, and neither changes a result.

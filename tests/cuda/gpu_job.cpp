@@ -18,7 +18,7 @@ cuda::Settings settings_for(const GpuJob& job, const Topology& topology) {
                           job.timeout,   job.transport, job.first_slots};
   settings.seconds_for_patterns = job.seconds_for_patterns;
   settings.orders_launches = job.orders_launches;
-  settings.over_tcp = job.over_tcp;
+  settings.over_tcp = job.over_tcp && settings.spans_hosts();
   if (std::ranges::count(job.ranks_without_nccl, topology.rank) != 0)
     settings.lack_of_nccl = "NCCL is missing";
   if (job.has_nccl_hosts) settings.nccl_host = text(topology.rank);
@@ -125,7 +125,7 @@ void on_each_transport(const GpuJob& job, const std::function<void(const Rank&)>
   const auto slots = job.ranks % 2 == 0 ? cuda::SlotKind::kDevice : cuda::SlotKind::kHost;
   run_gpu_ranks(job.by_peers(slots), [&](const Rank& rank) {
     body(rank);
-    REQUIRE_MESSAGE(rank.route.slots == slots, rank.route.setbacks);
+    REQUIRE_MESSAGE(rank.route.slots == slots, rank.route.fallback_cause);
   });
 }
 

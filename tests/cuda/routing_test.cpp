@@ -31,13 +31,13 @@ void expect_route(GpuJob job, std::optional<SlotKind> slots, const Words& reason
   job.lanes = 2;
   run_gpu_ranks(job, [&](const Rank& rank) {
     run_trials(rank, {sum_on_lane(0)}, {});
-    REQUIRE_MESSAGE(rank.route.slots == slots, rank.route.setbacks);
-    require_words(rank.route.setbacks, reasons);
-    for (const std::string& theirs : rank.meeting.exchange(rank.index, rank.route.setbacks)) {
-      REQUIRE(theirs == rank.route.setbacks);
+    REQUIRE_MESSAGE(rank.route.slots == slots, rank.route.fallback_cause);
+    require_words(rank.route.fallback_cause, reasons);
+    for (const std::string& theirs : rank.meeting.exchange(rank.index, rank.route.fallback_cause)) {
+      REQUIRE(theirs == rank.route.fallback_cause);
     }
     run_trials(rank, {sum_on_lane(1), sum_on_lane(0)}, {});
-    REQUIRE_MESSAGE((rank.route.slots == slots && rank.route.setbacks.empty()),
+    REQUIRE_MESSAGE((rank.route.slots == slots && rank.route.fallback_cause.empty()),
                     "the second lane tried again what had failed");
     const bool needs_nccl = !slots || job.hosts > 1;
     REQUIRE(stand_in::tally(rank.index).communicators == (needs_nccl ? 2 : 0));
@@ -77,8 +77,8 @@ bool fail_one_call_of_peers(size_t number, bool spares_the_test) {
     cudaStreamSynchronize(rank.stream);
     if (rank.index == 0) {
       struck = stand_in::tally(0).calls > before + number;
-      const std::string told =
-          rank.route.setbacks + (error ? supervisor.failure().value_or(Failure{}).message : "");
+      const std::string told = rank.route.fallback_cause +
+                               (error ? supervisor.failure().value_or(Failure{}).message : "");
       REQUIRE_MESSAGE(struck == (told.find("injected") != std::string::npos), told);
       if (error) rank.introductions.cancel();
     }

@@ -82,7 +82,7 @@ def _by_peers(path, body, device):
     pairs = itertools.permutations(range(min(_GPUS, dist.get_world_size())), 2)
     if not all(itertools.starmap(torch.cuda.can_device_access_peer, pairs)):
         path = "host slots"
-    assert {gpu.path for gpu in opened} == {path}, [gpu.setbacks for gpu in opened]
+    assert {gpu.path for gpu in opened} == {path}, [gpu.fallback_cause for gpu in opened]
 
 
 def delay(device, cycles=20_000_000):

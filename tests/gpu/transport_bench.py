@@ -138,7 +138,7 @@ def run(device, sizes):
                 if gpu.path == slots:
                     bench.measure(slots, partial(our_call, comm))
                 else:
-                    say(way=slots, problem=gpu.setbacks)
+                    say(way=slots, problem=gpu.fallback_cause)
         bench.measure("Gloo", torch_call)
         if device.type == "cuda":
             nccl = dist.new_group(backend="nccl")

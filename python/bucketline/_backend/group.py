@@ -26,7 +26,7 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-class _Shell(dist.ProcessGroup):
+class _DispatchedGroup(dist.ProcessGroup):
     """A group around a Backend. The collectives that it inherits go through the dispatcher."""
 
     def __init__(self, backend: Backend) -> None:
@@ -52,7 +52,7 @@ class _Shell(dist.ProcessGroup):
         return self.backend.store
 
 
-class Group(_Shell):
+class ProcessGroupBucketline(_DispatchedGroup):
     """Has a method for each of the Backend's collectives, added below."""
 
     __module__ = "bucketline"
@@ -63,7 +63,9 @@ class Group(_Shell):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self._twin = _Shell(backend)  # our own inherited methods would call the overrides again
+        self._twin = _DispatchedGroup(
+            backend
+        )  # our own inherited methods would call the overrides again
         self.context = backend.context
         self.context.gpu.check_use = partial(_refuse_other_backends_gpu, weakref.ref(self))
         vars(self).update({name: getattr(backend, name) for name in _AS_IN_BACKEND})
@@ -93,12 +95,12 @@ class Group(_Shell):
         group_name: str | None = None,
         group_desc: str | None = None,
         device_types: object = None,
-    ) -> "Group | None":
+    ) -> "ProcessGroupBucketline | None":
         members = [operator.index(rank) for rank in ranks]
         name: Any = group_name or f"{self.group_name}:split:{members}"
         options = versions.BackendOptions(NAME, timeout or self.backend.options._timeout)
         backend = self.backend.split(dist.PrefixStore(name, self.backend.store), members, options)
-        if group := backend and Group(backend):
+        if group := backend and ProcessGroupBucketline(backend):
             group._set_group_name(name)
             group._set_group_desc(group_desc or f"{self.group_desc}:split")
         return group or None
@@ -137,7 +139,7 @@ def _method(name: str) -> Callable[..., Any]:
     count, has_options = run.__code__.co_argcount - 1, "opts" in run.__annotations__
 
     @versions.untraced
-    def method(self: Group, *values: Any, **named: Any) -> Any:
+    def method(self: ProcessGroupBucketline, *values: Any, **named: Any) -> Any:
         if "opts" in named and len(values) == count - 1:
             values += (named.pop("opts"),)
         if (
@@ -156,6 +158,6 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 for _name in COLLECTIVES:
-    setattr(Group, _name, _method(_name))
+    setattr(ProcessGroupBucketline, _name, _method(_name))
 for _alias, _name in versions.ALIASES.items():
-    setattr(Group, _alias, getattr(Group, _name))
+    setattr(ProcessGroupBucketline, _alias, getattr(ProcessGroupBucketline, _name))

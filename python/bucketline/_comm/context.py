@@ -104,7 +104,7 @@ class Context:
         (self._dispatcher or refuse_closed()).set_timeout(seconds)
         self.timeout = seconds
 
-    def favourite_algorithm(self, nbytes: int) -> str:
+    def auto_algorithm(self, nbytes: int) -> str:
         """What `auto` takes for an all-reduce on the host."""
         return (self._dispatcher or refuse_closed()).choose(nbytes)
 

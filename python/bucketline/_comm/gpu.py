@@ -92,7 +92,7 @@ class Gpu:
     # All ranks agree on these three once a lane has connected, which a lone rank's never does.
     path: str = "nccl"  # between the GPUs of a host; or "device slots" or "host slots"
     nccl_serves: bool = True
-    setbacks: str = ""  # why better paths were last given up
+    fallback_cause: str = ""  # why better paths were last given up
 
     # `make gpu-check` turns it off, to run host slots on GPUs that could do without.
     tries_device_slots: ClassVar[bool] = True
@@ -145,9 +145,9 @@ class Gpu:
             warn=_LOG.warning,
         )
 
-    def _note_path(self, path: str, nccl_serves: bool, setbacks: str) -> None:
+    def _note_path(self, path: str, nccl_serves: bool, fallback_cause: str) -> None:
         self.path, self.nccl_serves = path, nccl_serves and not self.is_over_tcp
         self.orders_launches |= not nccl_serves
-        if setbacks:
-            self.setbacks = setbacks
-            _LOG.warning("the GPUs fall back to %s. %s", path, setbacks)
+        if fallback_cause:
+            self.fallback_cause = fallback_cause
+            _LOG.warning("the GPUs fall back to %s. %s", path, fallback_cause)

@@ -89,7 +89,7 @@ class Hook:
         self._has_raised = False
 
     @property
-    def objection_to_deferring(self) -> str | None:
+    def reason_not_to_defer(self) -> str | None:
         return self._delivery.reason_not_to_defer
 
     def watch(self, ddp: DistributedDataParallel) -> None:

@@ -27,8 +27,8 @@ from bucketline._hook.ddp.discovery import DdpFinder
 from bucketline._hook.ddp.module import PYTHON_REDUCER, DdpModule
 from bucketline._hook.hook import Hook
 from bucketline._hook.record import timeline
-from bucketline._hook.record.report import IdleReport, Report
-from bucketline._hook.reporter import Reporter
+from bucketline._hook.report.fields import IdleReport, Report
+from bucketline._hook.report.reporter import Reporter
 from bucketline._hook.settings import Settings
 
 _LOG = logging.getLogger("bucketline")

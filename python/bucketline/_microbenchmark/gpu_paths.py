@@ -58,4 +58,4 @@ def _try_transport(group: dist.ProcessGroup, transport: str) -> tuple[str | None
             connected = connect(comm, own_gpu())
     except Error as error:
         return None, str(error)
-    return connected.path, connected.setbacks
+    return connected.path, connected.fallback_cause

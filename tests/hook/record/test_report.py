@@ -16,9 +16,9 @@ from torch.optim import optimizer as optimizers
 
 import bucketline
 from bucketline import _planning
-from bucketline._hook.record.advice import compute_scale
-from bucketline._hook.record.diagnosis import bottleneck
 from bucketline._hook.record.stragglers import Stragglers
+from bucketline._hook.report.advice import compute_scale
+from bucketline._hook.report.diagnosis import bottleneck
 from bucketline._hook.tuning import drift
 from hook.harness import Mlp, hooked, loss_of, on_network, sgd, train
 from planning.cases import line, linear, plan, workload

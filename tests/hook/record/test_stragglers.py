@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from bucketline._hook.record.diagnosis import bottleneck, usual_forced_wait
 from bucketline._hook.record.phases import Breakdown
 from bucketline._hook.record.recorder import Deferral, ForcedWait, StepRecord
 from bucketline._hook.record.stragglers import Stragglers
+from bucketline._hook.report.diagnosis import bottleneck, usual_forced_wait
 from bucketline._planning import predict
 from planning.cases import linear, plan, workload
 

@@ -6,6 +6,8 @@ from bucketline._hook.backward import Backward
 from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.ddp.layout import Layout
 
+NO_GAIN = "deferring would not shorten the step"
+
 
 class Delivery:
     """The defaults are those of a delivery that keeps nothing from step to step."""

@@ -1,1 +1,1 @@
-"""What happened in the latest steps, and how the user is told."""
+"""Records the steps, and compares them between the ranks."""

@@ -41,8 +41,9 @@ class Profiler:
         self._module, self._settings, self._context = module, settings, context
         self._recorder, self._comparison = recorder, comparison
         self._packed: dict[int, int] = {}  # by parameter id, since the last profile
-        self._uses_own_channels = not module.is_on_gpu or context.gpu.is_over_tcp
-        self._may_pack = self._uses_own_channels and settings.lossless is not False
+        # Otherwise NCCL or the peer transport carries the gradients.
+        self.uses_own_channels = not module.is_on_gpu or context.gpu.is_over_tcp
+        self._may_pack = self.uses_own_channels and settings.lossless is not False
         self.device_kind = _streams.kind_of(module.device)
         hosts = len(set(context.hosts))
         # As a Network counts them: only if some have several ranks.
@@ -66,13 +67,13 @@ class Profiler:
         context = self._context
         if only := self._settings.only_algorithm(context.hosts):
             return [only]
-        if not self._uses_own_channels:
+        if not self.uses_own_channels:
             return ["auto"]
         if self._module.is_on_gpu and self.hosts:
             return ["hierarchical"]  # any other would copy all gradients to every rank's host
-        favourite = context.favourite_algorithm(min(workload.bytes, _LARGE_GROUP))
+        usual = context.auto_algorithm(min(workload.bytes, _LARGE_GROUP))
         # The core assumes a low latency. Where that is wrong, `direct` wins by its two hops.
-        return [favourite] if favourite in ("direct", "hierarchical") else [favourite, "direct"]
+        return [usual] if usual in ("direct", "hierarchical") else [usual, "direct"]
 
     def note_packed_size(self, bucket: BucketLayout, buffer: torch.Tensor) -> None:
         """Once for each profile. The buffer must still hold this rank's own gradients."""
@@ -128,9 +129,9 @@ class Profiler:
         algorithms = self.algorithms_for_gradients(workload)
         if not self._module.is_on_gpu:
             # For the report, which says when a named algorithm costs time.
-            favourite = context.favourite_algorithm(min(workload.bytes, _LARGE_GROUP))
-            is_missing = settings.forgoes_other_algorithms and favourite not in algorithms
-            return [*algorithms, favourite] if is_missing else algorithms
+            usual = context.auto_algorithm(min(workload.bytes, _LARGE_GROUP))
+            is_missing = settings.forgoes_other_algorithms and usual not in algorithms
+            return [*algorithms, usual] if is_missing else algorithms
         if algorithms != ["auto"]:
             return algorithms
         if context.gpu.path == "nccl":

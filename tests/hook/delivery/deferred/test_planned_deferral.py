@@ -11,8 +11,8 @@ from torch import nn
 
 import bucketline
 from bucketline._hook.record.clock import clock_for
-from bucketline._hook.record.overlap import overlap_rows
 from bucketline._hook.record.recorder import CallRecord, LateUpdate, Recorder
+from bucketline._hook.report.overlap import overlap_rows
 from bucketline._planning import Group, Plan
 from bucketline._planning.model.links import Link, link_network
 from hook.deferring import deferring, pending, sgd, usual_loop

@@ -19,6 +19,7 @@ from bucketline._hook.control import Control
 from bucketline._hook.ddp.autograd import at_end_of_backward
 from bucketline._hook.ddp.layout import BucketLayout, Layout
 from bucketline._hook.ddp.module import DdpModule
+from bucketline._hook.delivery import NO_GAIN
 from bucketline._hook.delivery.deferred import optimizers
 from bucketline._hook.delivery.deferred.agreement import COMPILED, Agreement
 from bucketline._hook.delivery.deferred.aliases import usual_counts
@@ -27,7 +28,6 @@ from bucketline._hook.delivery.deferred.first_use import FirstUse
 from bucketline._hook.delivery.deferred.gathering import Gathering
 from bucketline._hook.delivery.deferred.step import STEPS, PendingStep
 from bucketline._hook.delivery.synchronous import Synchronous
-from bucketline._hook.record.overlap import NO_GAIN
 from bucketline._hook.record.recorder import Recorder
 from bucketline._hook.sender import Sender
 from bucketline._hook.settings import Settings

@@ -8,12 +8,12 @@ from bucketline import _planning
 from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.delivery.deferred.prospects import could_defer
 from bucketline._hook.hook import Hook
-from bucketline._hook.record import diagnosis
-from bucketline._hook.record.advice import Advice, advise, compute_scale
-from bucketline._hook.record.overlap import overlap_rows
-from bucketline._hook.record.report import GroupReport, Report
-from bucketline._hook.record.report_rows import advice_rows, group_rows, summary_rows
 from bucketline._hook.record.stragglers import describe
+from bucketline._hook.report import diagnosis
+from bucketline._hook.report.advice import Advice, advise, compute_scale
+from bucketline._hook.report.fields import GroupReport, Report
+from bucketline._hook.report.overlap import overlap_rows
+from bucketline._hook.report.rows import advice_rows, group_rows, summary_rows
 from bucketline._hook.settings import Settings
 from bucketline._planning import Bucket, Plan, Profile
 
@@ -49,12 +49,9 @@ class Reporter:
                 prediction, measured, exposed, stragglers, since, zero, forced
             )
         sent = [(step.wire_bytes, step.unpacked_bytes) for step in ran]
-        # The median passes over a step with probes. On a GPU, NCCL may carry the gradients.
-        wire, unpacked = (
-            statistics.median_low(sent)
-            if sent and (not hook.module.is_on_gpu or hook.context.gpu.is_over_tcp)
-            else (None, None)
-        )
+        # The median passes over a step with probes.
+        is_counted = sent and hook.tuner.profiler.uses_own_channels
+        wire, unpacked = statistics.median_low(sent) if is_counted else (None, None)
         report = Report(
             steps=hook.receiver.steps,
             plan=plan.name,
@@ -79,7 +76,7 @@ class Reporter:
                 ("ZeRO", f"{zero * 1e3:,.2f} ms a step to update and broadcast the weights")
             )
         if self._settings.overlap_forward and has_settled:
-            rows += overlap_rows(hook.recorder, hook.tuner.plan, hook.objection_to_deferring)
+            rows += overlap_rows(hook.recorder, hook.tuner.plan, hook.reason_not_to_defer)
         rows += advice_rows(advice)
         if prediction or has_settled:
             rows += group_rows(report.groups)

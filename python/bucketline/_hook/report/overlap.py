@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 
 from bucketline import _text
+from bucketline._hook.delivery import NO_GAIN
 from bucketline._hook.record.recorder import Recorder, StepRecord
 from bucketline._planning import Plan
 
-NO_GAIN = "deferring would not shorten the step"
 _MOST_CAUSES_SHOWN = 3
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from bucketline import _text
-from bucketline._hook.record.advice import Advice
-from bucketline._hook.record.report import GroupReport, Report, Row
+from bucketline._hook.report.advice import Advice
+from bucketline._hook.report.fields import GroupReport, Report, Row
 
 _MOST_GROUPS_SHOWN = 12
 

@@ -1,0 +1,1 @@
+"""What `state.report()` tells the user, from the recorded steps and the profile."""
