@@ -23,6 +23,7 @@ from bucketline import _streams
 from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.job import group_over
 from cuda_build import PROGRAMS, built
+from ordering import warn_of_waits_after
 from ranks import run_ranks
 from stand_in_streams import controls
 
@@ -75,8 +76,9 @@ def share_a_gpu(*bodies):
         body()
 
 
-def _run_threads(world_size, body, options):
+def _run_threads(world_size, body, warn_after, options):
     load_stand_in()
+    warn_of_waits_after(warn_after)
 
     def run(rank):
         group = group_over(_STORE, "threads", rank, world_size)
@@ -99,9 +101,9 @@ def group_of(comm):
     return group
 
 
-def run_on_stand_in(world_size, body, **options):
+def run_on_stand_in(world_size, body, warn_after=60, **options):
     """Returns what `body(comm)` returned on each rank, in a process of its own."""
-    return run_ranks(1, _run_threads, world_size, body, options)[0]
+    return run_ranks(1, _run_threads, world_size, body, warn_after, options)[0]
 
 
 if __name__ == "__main__":

@@ -93,6 +93,7 @@ def _main(pipe, job, function, args, kwargs):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     Path("/proc/self/comm").write_text(f"rank {rank}")  # for whoever has to look at a hang
     torch.set_num_threads(1)
+    torch.manual_seed(rank)
     try:
         dist.init_process_group(
             backend,

@@ -17,6 +17,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
+from ordering import meet
 from ranks import run_ranks
 
 CULPRIT = 3
@@ -41,6 +42,7 @@ def _killed_under_fsdp2():
     """Rank 0 shares no group of the mesh with the culprit, and sees only the others leave."""
     model = sharded(init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard")))
     train(model, steps=1)
+    meet()
     model[2].register_forward_pre_hook(die_if_culprit)
     expect_death(lambda: train(model))
     dist.destroy_process_group()
@@ -49,6 +51,7 @@ def _killed_under_fsdp2():
 def _killed_in_a_pipeline():
     model, run_batch = pipeline()
     run_batch()
+    meet()
     model.register_forward_pre_hook(die_if_culprit)
     expect_death(lambda: [run_batch() for _ in range(3)])
 
@@ -57,6 +60,7 @@ def _killed_under_stock_ddp():
     """DDP keeps only the message."""
     model = DistributedDataParallel(network())
     train(model, steps=2)
+    meet()
     die_if_culprit()
     expect_death(lambda: train(model), RuntimeError)
 
@@ -64,7 +68,7 @@ def _killed_under_stock_ddp():
 def _killed_in_one_of_several_groups():
     first, second, without = (dist.new_group(ranks) for ranks in ([2, 3], [0, 1, 3], [0, 1, 2]))
     tensor = torch.ones(1)
-    dist.barrier()
+    meet()
     die_if_culprit()
     work = dist.all_reduce(tensor, group=first if dist.get_rank() == 2 else second, async_op=True)
     expect_death(work.wait)
@@ -92,9 +96,10 @@ def _misbehave_in_subgroups():
     """Each fails a group of its own, whose ranks are not numbered as the job's."""
     rank, soon = dist.get_rank(), timedelta(seconds=0.2)
 
-    def expect(kind, words, call, *, without=None, ranks=(CULPRIT,)):
-        group = dist.new_group([1, 2, 3])
-        if rank not in (0, without):
+    def expect(kind, words, call, *, callers=(1, 2, 3, 4), ranks=(CULPRIT,)):
+        group = dist.new_group([1, 2, 3, 4])
+        meet()
+        if rank in callers:
             with pytest.raises(kind, match=words) as caught:
                 call(group)
             assert caught.value.ranks == ranks
@@ -102,8 +107,10 @@ def _misbehave_in_subgroups():
         dist.destroy_process_group(group)
 
     def with_a_new_timeout(group):
+        work = dist.barrier(group, async_op=True)
+        meet([1, 2, 4])
         group.set_timeout(soon)
-        dist.barrier(group)
+        work.wait()
 
     def abort_on_the_culprit(group):
         if rank == CULPRIT:
@@ -113,10 +120,15 @@ def _misbehave_in_subgroups():
         dist.barrier(group)
 
     alone = {"use_local_synchronization": True}
-    late = (bucketline.CollectiveTimeout, "rank 3 .* has not made the call")
-    expect(*late, lambda group: dist.monitored_barrier(group, soon), without=CULPRIT)
-    expect(*late, lambda group: group.barrier(timeout=soon).wait(), without=CULPRIT)
-    expect(*late, with_a_new_timeout, without=CULPRIT)
+    # Only one rank makes these calls, since a second could be later than the timeout.
+    for call in (
+        lambda group: dist.monitored_barrier(group, soon),
+        lambda group: group.barrier(timeout=soon).wait(),
+    ):
+        words = "ranks 2, 3, 4 .* have not made the call"
+        expect(bucketline.CollectiveTimeout, words, call, callers=[1], ranks=(2, 3, 4))
+    words = "rank 3 .* has not made the call"
+    expect(bucketline.CollectiveTimeout, words, with_a_new_timeout, callers=[1, 2, 4])
     expect(
         bucketline.MismatchError,
         "disagree",
@@ -126,7 +138,7 @@ def _misbehave_in_subgroups():
 
 
 def test_timeouts_mismatches_and_aborts_name_the_rank_and_stay_in_their_group():
-    on_backend(_misbehave_in_subgroups)
+    on_backend(_misbehave_in_subgroups, world_size=5)
 
 
 def _resources():

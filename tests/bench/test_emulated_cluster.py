@@ -4,13 +4,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from bench.harness.cluster import PAYLOAD_SHARE, Cluster
 from namespaces import needs_namespaces
+from ordering import await_true
 from prerequisites import needs
 
 ROOT = Path(__file__).parents[2]
@@ -24,10 +24,11 @@ def probe(cluster, *arguments):
 
 
 def namespaces_in_use():
-    found = set()
+    """The path of each, by its name."""
+    found = {}
     for link in Path("/proc").glob("[0-9]*/ns/net"):
         try:
-            found.add(str(link.readlink()))
+            found[str(link.readlink())] = link
         except OSError:
             continue  # the process has just ended
     return found
@@ -82,13 +83,15 @@ def test_nothing_is_left_behind(ending):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as launcher:
         made = {launcher.stdout.readline().strip() for _ in range(4)}
-        assert len(made) == 3 and made <= namespaces_in_use()
+        in_use = namespaces_in_use()
+        assert len(made) == 3 and made <= in_use.keys()
+        # While a namespace is open, Linux cannot give its name to another test's.
+        opened = [os.open(in_use[name], os.O_RDONLY) for name in made]
         os.kill(launcher.pid, ending)
         launcher.wait(30)
-    deadline = time.monotonic() + 10
-    while made & namespaces_in_use() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not made & namespaces_in_use()
+    await_true(lambda: made.isdisjoint(namespaces_in_use()))
+    for descriptor in opened:
+        os.close(descriptor)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import concurrent.futures
 import ctypes
 import gc
-import time
+import os
 import weakref
 
 import pytest
@@ -42,32 +42,27 @@ def test_lanes_are_independent_and_ordered(transport):
     run_ranks(3, _lanes_are_independent, transport)
 
 
-def _progress_without_the_gil():
+def _progress_without_the_gil(begun, ended):
     with Communicator() as comm:
         tensor = torch.ones(1_000_000)
-        if comm.rank == 1:
-            dist.barrier()
-            time.sleep(0.15)  # until rank 0 is surely holding the GIL
+        if comm.rank == 0:
+            work = comm.all_reduce(tensor, async_op=True)
+            assert not work.is_completed()
+            # PyDLL holds the GIL, from before rank 1 begins the call until it has ended it.
+            assert ctypes.PyDLL(None).system(f"echo > '{begun}'; cat '{ended}'".encode()) == 0
+            work.wait()
+        else:
+            begun.read_text()
             comm.all_reduce(tensor)
-            dist.barrier()
-            return
-        work = comm.all_reduce(tensor, async_op=True)
-        assert not work.is_completed()
-        released = dist.barrier(async_op=True)
-        deadline = time.monotonic() + 60
-        while not work.is_completed():
-            assert time.monotonic() < deadline
-            before = time.monotonic()
-            ctypes.PyDLL(None).usleep(300_000)  # sleeps with the GIL held
-            after = time.monotonic()
-        assert before < comm._context.times_of(work)[1] < after
+            ended.write_text("")
         assert (tensor == 2).all()
-        released.wait()
-        dist.barrier()
 
 
-def test_progress_needs_neither_the_caller_nor_the_gil():
-    run_ranks(2, _progress_without_the_gil)
+def test_progress_needs_neither_the_caller_nor_the_gil(tmp_path):
+    pipes = tmp_path / "begun", tmp_path / "ended"
+    for pipe in pipes:
+        os.mkfifo(pipe)
+    run_ranks(2, _progress_without_the_gil, *pipes)
 
 
 def _dropped_handles():

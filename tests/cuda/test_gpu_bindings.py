@@ -5,7 +5,6 @@ import logging.handlers
 import os
 import signal
 import threading
-import time
 import warnings
 import weakref
 
@@ -15,6 +14,7 @@ import torch
 import bucketline
 from comm.reference import noise, reduced, whole_numbers
 from cuda_build import needs_nvcc
+from ordering import await_true, signal_during_a_wait
 from python_on_stand_in import (
     NVTX_RANGES,
     controls,
@@ -145,29 +145,23 @@ def test_set_up_names_the_rank():
     assert set(run_on_stand_in(5, _one_differs)) == {(bucketline.MismatchError, (3,))}
 
 
-_rank_0_was_interrupted = threading.Event()
-
-
 def _interrupted(comm):
     tensor = torch.ones(4)
     comm.all_reduce(tensor)
     if comm.rank == 0:
         comm.all_reduce(tensor)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), signal_during_a_wait(signal.SIGINT):
             comm.barrier()
-        _rank_0_was_interrupted.set()
         return None
-    _rank_0_was_interrupted.wait(30)
-    time.sleep(0.2)
+    await_true(comm._context._dispatcher.failure)
     with pytest.raises(bucketline.PeerError, match="interrupted") as caught:
         comm.barrier()
     return caught.value.ranks
 
 
 def test_ctrl_c_while_waiting_for_the_device():
-    assert run_on_stand_in(2, _interrupted) == [None, (0,)]
+    assert run_on_stand_in(2, _interrupted, warn_after=0.2) == [None, (0,)]
 
 
 _both_have_called = threading.Barrier(2)

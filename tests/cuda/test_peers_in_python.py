@@ -5,7 +5,6 @@ import io
 import logging.handlers
 import os
 import signal
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +19,7 @@ from bucketline._microbenchmark import gpu_paths
 from bucketline._microbenchmark.sweep import Sweep, measure
 from cuda_build import needs_nvcc
 from hook.harness import Mlp, batch, like_stock, train
+from ordering import meet
 from python_on_stand_in import controls, group_of, keep_stream_order, run_on_stand_in, share_a_gpu
 from ranks import run_ranks
 
@@ -100,8 +100,8 @@ def _loses_rank_1():
     comm = bucketline.Communicator(timeout=30)
     comm.all_reduce(tensor := torch.ones(5000))
     comm.barrier()
+    meet()
     if comm.rank == 1:
-        time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     # The call returns once the abort has ended the stream's waits.
     with pytest.raises(bucketline.PeerError, check=lambda error: error.ranks == (1,)):

@@ -13,6 +13,7 @@ import bucketline
 from bucketline import _core
 from bucketline._comm import rendezvous
 from bucketline._comm.rendezvous.over_store import StoreRendezvous
+from ordering import meet
 
 RANKS = 5
 CULPRIT = 3
@@ -27,6 +28,7 @@ def stepper(setting, **options):
     """Returns a step, as a plain collective or a backward pass, and what to close afterwards."""
     if setting == "plain":
         comm, tensor = bucketline.Communicator(**options), torch.zeros(100_000)
+        meet()
         return lambda: comm.all_reduce(tensor, algorithm="ring"), comm
     layers = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
     model = bucketline.wrap(layers, algorithm="ring", plan="wfbp", **options)
@@ -37,6 +39,7 @@ def stepper(setting, **options):
     # DDP talks over its own process group in the first steps.
     for _ in range(3):
         step()
+    meet()
     return step, bucketline.state_of(model)
 
 

@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from with_outages import meet
 
 from bench.harness.cluster import set_own_rate
 from bucketline import CollectiveTimeout, Communicator, Error
@@ -19,7 +22,7 @@ def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
-def meet(host, port):
+def group_at(host, port):
     return group_over(dist.TCPStore(host, port, SIZE, is_master=RANK == 0), "test", RANK, SIZE)
 
 
@@ -32,21 +35,21 @@ def advertised_address(group):
         return comm._context.locations[RANK].ip
 
 
-def main():
+def main(folder):
     del os.environ["GLOO_SOCKET_IFNAME"]
     ip(f"address add fd77::{RANK + 1}/64 dev eth0 nodad")
     ip(f"address add 10.78.0.{RANK + 1}/24 dev eth0 label eth0:second")
     first, second = f"10.77.0.{RANK + 1}", f"10.78.0.{RANK + 1}"
 
     # Rank 0 knows the rendezvous host, which is itself, only by the loopback.
-    group = meet("127.0.0.1" if RANK == 0 else "10.78.0.1", 29400)
+    group = group_at("127.0.0.1" if RANK == 0 else "10.78.0.1", 29400)
     assert advertised_address(group) == second
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     assert advertised_address(group) == first
     os.environ["BUCKETLINE_SOCKET_IFNAME"] = "eth0:second"
     assert advertised_address(group) == second
     del os.environ["GLOO_SOCKET_IFNAME"], os.environ["BUCKETLINE_SOCKET_IFNAME"]
-    over_ipv6 = meet("fd77::1", 29401)
+    over_ipv6 = group_at("fd77::1", 29401)
     assert advertised_address(over_ipv6) == f"fd77::{RANK + 1}"
 
     with pytest.raises(Error, match="ranks 1, 2, 3, 4 cannot share memory with rank 0"):
@@ -54,23 +57,23 @@ def main():
 
     # The last leaf of the tree hears nothing for longer than the timeout.
     set_own_rate(0.01)
-    with Communicator(group, timeout=1.5, lossless=False) as comm:
-        tensor, start = torch.full((300_000,), float(RANK)), time.monotonic()
+    with Communicator(group, timeout=2.5, lossless=False) as comm:
+        tensor, start = torch.full((500_000,), float(RANK)), time.monotonic()
         comm.broadcast(tensor, algorithm="tree")
         comm.barrier()
         assert not tensor.any()
-        assert time.monotonic() - start > 2
+        assert time.monotonic() - start > 3
     set_own_rate(None)
 
     with Communicator(group, timeout=2) as comm:
-        comm.barrier()
+        meet(folder, "connected")
         if RANK == 3:
-            time.sleep(0.2)
             ip("link set eth0 down")
+        meet(folder, "cut")
         with pytest.raises(CollectiveTimeout, match=r"rank 3 .* cut off") as caught:
             comm.all_reduce(tensor)
         assert caught.value.ranks == (3,)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

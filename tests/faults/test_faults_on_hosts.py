@@ -10,6 +10,7 @@ import torch.distributed as dist
 from fault_cases import CULPRIT, expect_failure
 
 from bucketline import CollectiveTimeout, Communicator, MismatchError, PeerError
+from ordering import meet
 from pretended_hosts import pretend_hosts
 from ranks import run_ranks
 
@@ -24,6 +25,7 @@ def _lost(ending, codec):
         comm.all_reduce(tensor, algorithm="hierarchical", compression=codec)
 
     step()
+    meet()
     if dist.get_rank() == CULPRIT:
         threading.Timer(0.05, os.kill, (os.getpid(), ending)).start()
         while True:
@@ -46,6 +48,7 @@ def _mismatches():
     for usual, odd in [(3, 4), (500_000, 4)]:
         with Communicator(timeout=60) as comm:
             tensor = torch.zeros(odd if comm.rank == CULPRIT else usual)
+            meet()
             with pytest.raises(MismatchError, match=f"rank {CULPRIT} has"):
                 comm.all_reduce(tensor, algorithm="hierarchical")
 

@@ -1,6 +1,5 @@
 """A rank dies, leaves, stops, stays away or is interrupted."""
 
-import logging.handlers
 import os
 import signal
 import socket
@@ -14,13 +13,15 @@ import torch.distributed as dist
 from fault_cases import CULPRIT, RANKS, everywhere, expect_failure, stepper
 
 from bucketline import CollectiveTimeout, Communicator, Error, PeerError
-from bucketline._comm import context, rendezvous
+from bucketline._comm import context
+from ordering import after_a_warning, await_true, meet, signal_during_a_wait, warn_of_waits_after
 from ranks import run_ranks
 
 
 def _dies(transport, setting):
     step, owner = stepper(setting, transport=transport)
     step()
+    meet()
     if dist.get_rank() == CULPRIT:
         # Like a DataLoader worker, this child outlives its parent for a while.
         if (child := os.fork()) == 0:
@@ -55,15 +56,18 @@ def test_a_rank_leaves_early(transport, setting):
 
 
 def _stalls(transport, setting, is_stopped):
-    rendezvous.WARN_AFTER_SECONDS = 1.0
-    warnings = logging.handlers.BufferingHandler(100)
-    logging.getLogger("bucketline").addHandler(warnings)
-    step, owner = stepper(setting, transport=transport, timeout=2.5)
+    def time_out_once_all_have_warned():
+        meet(rank for rank in range(RANKS) if rank != CULPRIT)
+        (owner._context if setting == "plain" else owner._hook.context).set_timeout(1)
+
+    warn_of_waits_after(1.0)
+    step, owner = stepper(setting, transport=transport)
     if dist.get_rank() == CULPRIT:
         os.kill(os.getpid(), signal.SIGSTOP) if is_stopped else time.sleep(120)
-    cause = "does not answer" if is_stopped else "has not made the call"
-    expect_failure(step, CollectiveTimeout, f"after 2.5 s: rank {CULPRIT} .* {cause}")
-    assert any(cause in record.getMessage() for record in warnings.buffer)
+    cause = "not answer" if is_stopped else "not made the call"
+    # The warning also names any other rank that is late.
+    with after_a_warning(time_out_once_all_have_warned, rf"{CULPRIT}(, \d)* \(on .* {cause}"):
+        expect_failure(step, CollectiveTimeout, f"after 1 s: rank {CULPRIT} .* {cause}")
     owner.close()
 
 
@@ -81,12 +85,13 @@ def test_a_rank_is_stopped_or_never_calls(transport, setting, is_stopped):
 
 
 def _interrupted(transport, setting):
+    if dist.get_rank() == CULPRIT:
+        warn_of_waits_after(0.2)
     step, owner = stepper(setting, transport=transport)
     store = dist.group.WORLD.get_group_store()
     if dist.get_rank() == CULPRIT:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), signal_during_a_wait(signal.SIGINT):
             step()
         store.set("interrupted", "")
     else:
@@ -145,19 +150,23 @@ def test_a_signal_handler_may_raise_while_a_failure_is_being_raised():
     run_ranks(2, _signal_while_raising)
 
 
-def _finishes_first(transport):
+def _finishes_first(transport, says_goodbye):
     comm = Communicator(transport=transport)
     tensor = torch.full((3_000_000,), float(comm.rank))
     comm.broadcast(tensor, root=0, algorithm="chain")
-    if comm.rank == 0:
+    if comm.rank == 0 and not says_goodbye:
         os._exit(0)
     comm.close()
+    if comm.rank == 0:
+        os._exit(0)
     assert not tensor.any()
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_rank_that_has_done_its_part_fails_nobody(transport):
-    run_ranks(RANKS, _finishes_first, transport, victims=[0])
+    run_ranks(RANKS, _finishes_first, transport, says_goodbye=True, victims=[0])
+    # Without a goodbye the others must not stand still, as they would if a third rank paused.
+    run_ranks(2, _finishes_first, transport, says_goodbye=False, victims=[0])
 
 
 def _raises_with_work_pending():
@@ -181,8 +190,7 @@ def _raises_while_a_thread_waits():
                 target=expect_failure, args=(comm.barrier, Error, "oops", [1])
             )
             waiter.start()
-            while not comm._context.is_busy:
-                time.sleep(0.01)
+            await_true(lambda: comm._context.is_busy)
             raise ZeroDivisionError("oops")
         waiter.join()
     else:

@@ -14,9 +14,9 @@ HERE = Path(__file__).parent
 
 
 @needs_namespaces
-def test_addresses_ipv6_slow_links_and_a_cut_cable():
+def test_addresses_ipv6_slow_links_and_a_cut_cable(tmp_path):
     with Cluster(5) as cluster:
-        command = [sys.executable, str(HERE / "on_five_hosts.py")]
+        command = [sys.executable, HERE / "on_five_hosts.py", tmp_path]
         cluster.run(command, timeout=200, environment={"PYTHONPATH": str(HERE.parents[1])})
 
 

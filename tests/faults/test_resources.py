@@ -19,6 +19,7 @@ import torch.distributed as dist
 from bucketline import Communicator, Error
 from bucketline._comm import rendezvous
 from bucketline._comm.context import Context, Relay
+from ordering import await_true
 from ranks import run_ranks
 
 MIB = 1 << 20
@@ -45,8 +46,7 @@ def _create_and_close():
         comm.close()
         kept += [comm, work]
     # A thread that has been joined stays listed for a moment.
-    time.sleep(0.1)
-    assert _held() == before
+    await_true(lambda: _held() == before)
 
 
 def test_200_rounds_leave_no_descriptor_thread_or_segment():

@@ -18,6 +18,7 @@ from bucketline import CollectiveTimeout, Communicator, PeerError, _core
 from bucketline._comm import rendezvous
 from bucketline._microbenchmark.job import group_over
 from namespaces import needs_namespaces
+from ordering import await_true, meet
 from ranks import run_ranks
 
 HERE = Path(__file__).parent
@@ -25,12 +26,6 @@ HERE = Path(__file__).parent
 
 def _store():
     return dist.group.WORLD.get_group_store()
-
-
-def _let_gloo_finish_connecting():
-    """Gloo's own barrier would fail if a rank died just after it."""
-    _store().set(f"here/{dist.get_rank()}", "")
-    _store().wait([f"here/{rank}" for rank in range(dist.get_world_size())])
 
 
 def _sum_of_ones(group=None, **options):
@@ -56,14 +51,16 @@ def test_a_job_grows_and_shrinks_on_one_store():
 
 def _restart_after_rank_0_was_killed():
     """Rank 2 plays the old job's rank 0, which dies while it waits for company."""
-    _let_gloo_finish_connecting()
     rank = dist.get_rank()
+    _store().set(f"pid/{rank}", str(os.getpid()))
+    meet()
     if rank == 2:
         kill_self_at("waiting")
         Communicator(group_over(_store(), "job", 0, 2))
-    with pytest.raises(RuntimeError):
-        dist.recv(torch.ones(1), 2)
-    time.sleep(0.5 if rank == 0 else 0.1)
+    old_rank_0 = Path("/proc", _store().get("pid/2").decode())
+    await_true(lambda: not old_rank_0.exists())
+    if rank == 0:
+        time.sleep(0.4)  # so that rank 1 finds the old attempt first
     assert _sum_of_ones(group_over(_store(), "job", rank, 2)) == 2
 
 
@@ -99,7 +96,7 @@ def test_a_killed_rank_is_named(victim, stage, transport):
 
 
 def _killed_before_all_have_come(victim):
-    _let_gloo_finish_connecting()
+    meet()
     rank = dist.get_rank()
     if rank == 2:
         _store().wait(["named"])
@@ -158,14 +155,14 @@ def _suspend_both(owner, name):
     def delayed(*arguments, **options):
         time.sleep(0.3)
         os.kill(pids[0], signal.SIGSTOP)
-        time.sleep(2.2)
+        time.sleep(3.1)
         os.kill(pids[0], signal.SIGCONT)
         time.sleep(0.3)
         return original(*arguments, **options)
 
     if dist.get_rank() == 1:
         setattr(owner, name, delayed)
-    assert _sum_of_ones(timeout=2) == 2
+    assert _sum_of_ones(timeout=3) == 2
 
 
 def _suspended(stage):
@@ -235,16 +232,16 @@ def test_a_rank_reads_little_about_each_other_rank():
 
 
 def _keepalive():
-    def connections():
+    def kept_alive():
         listing = subprocess.check_output(["ss", "-Htnop", "state", "established"], text=True)
-        return [line for line in listing.splitlines() if f"pid={os.getpid()}," in line]
+        own = [line for line in listing.splitlines() if f"pid={os.getpid()}," in line]
+        return sum("timer:(keepalive," in line for line in own)
 
     with Communicator(transport="tcp", lanes=2) as comm:
         comm.barrier(lane=0)
-        time.sleep(0.5)  # until all is acknowledged, another timer is shown
-        kept_alive = [line for line in connections() if "timer:(keepalive," in line]
-        comm.barrier()
-    assert len(kept_alive) == 2, kept_alive  # the monitor's, and that of the one lane in use
+        # The monitor's, and the used lane's. Another timer is shown until all is acknowledged.
+        await_true(lambda: kept_alive() == 2)
+        dist.barrier()
 
 
 @needs_namespaces  # for iproute2

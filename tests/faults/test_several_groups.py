@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from bucketline import Communicator, MismatchError, PeerError
 from bucketline._comm.rendezvous import agreement
+from ordering import meet
 from ranks import run_ranks
 
 
@@ -19,8 +20,9 @@ def _expect_blame(group, rank):
 
 
 def _die_if(rank):
+    """The ranks die from the highest down, so those up to `rank` are the ones alive."""
+    meet(range(rank + 1))
     if dist.get_rank() == rank:
-        time.sleep(0.3)
         os._exit(0)
 
 
@@ -52,7 +54,10 @@ def _leave_in_turn():
     _die_if(3)
     _expect_blame(pairs[rank], 3)
     if rank == 2:
-        _die_if(2)
+        # Its monitor tells the other groups meanwhile. A pause would use up a single sleep.
+        for _ in range(30):
+            time.sleep(0.01)
+        os._exit(0)
     elif rank == 1:
         dist.destroy_process_group(pairs[0])
 

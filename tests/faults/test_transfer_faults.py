@@ -1,5 +1,6 @@
 """The rank at fault is named in sends, receives and personalized collectives, and in subgroups."""
 
+import concurrent.futures
 import contextlib
 import os
 import signal
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from bucketline import CollectiveTimeout, Communicator, MismatchError, PeerError
 from bucketline._comm.context import Context, Relay
+from ordering import await_true, meet
 from ranks import run_ranks
 
 
@@ -23,11 +25,12 @@ def _fails(kind, words, ranks, call, *arguments, **options):
 def _mismatches(transport):
     def check(words, ranks, call):
         with Communicator(transport=transport) as comm:
+            meet()
             _fails(MismatchError, words, ranks, call, comm)
 
     def transfer(received):
         def call(comm):
-            if comm.rank == 1:
+            if comm.rank in (1, 3):
                 return comm.barrier()
             return comm.recv(received, 2, 5) if comm.rank == 0 else comm.send(torch.ones(4), 0, 5)
 
@@ -39,28 +42,36 @@ def _mismatches(transport):
         assert not received.any()
 
     def all_to_all(comm):
-        sizes = [2, 2, 7 if comm.rank == 1 else 2]
-        comm.all_to_all(torch.empty(sum(sizes)), torch.ones(6), sizes)
+        sizes = [2, 2, 7 if comm.rank == 1 else 2, 2]
+        comm.all_to_all(torch.empty(sum(sizes)), torch.ones(8), sizes)
 
     check("rank 2 sends count=2 to rank 1, which expects count=7", (1, 2), all_to_all)
 
     def gather(comm):
-        comm.gather(torch.empty(6), torch.ones(3 if comm.rank == 2 else 2))
+        comm.gather(torch.empty(8), torch.ones(3 if comm.rank == 2 else 2))
 
-    check("rank 2 has count=3; ranks 0, 1 have count=2", (2,), gather)
+    check("rank 2 has count=3; ranks .* have count=2", (2,), gather)
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_sizes_differ(transport):
-    run_ranks(3, _mismatches, transport)
+    # With four, the others outvote the odd one even if one of them is late.
+    run_ranks(4, _mismatches, transport)
 
 
 def _absences():
     rank, tensor = dist.get_rank(), torch.ones(3)
-    with Communicator(timeout=0.6) as comm:
-        if rank < 2:
-            words = r"timed out after 0.6 s: .*rank 2 \(on .* has not made the matching call"
-            _fails(CollectiveTimeout, words, (2,), comm.recv, tensor, rank + 1)
+    with Communicator() as comm, concurrent.futures.ThreadPoolExecutor() as pool:
+        words = r"after 0.6 s: rank 1 .* waits in turn for rank 2 .* has not made the matching call"
+        if rank == 1:
+            waiting = pool.submit(_fails, CollectiveTimeout, words, (2,), comm.recv, tensor, 2)
+            await_true(lambda: comm._context.is_busy)
+        meet()
+        if rank == 0:
+            comm._context.set_timeout(0.6)
+            _fails(CollectiveTimeout, words, (2,), comm.recv, tensor, 1)
+        elif rank == 1:
+            waiting.result()
         dist.barrier()
 
     with Communicator(transport="tcp") as comm:
@@ -79,8 +90,8 @@ def _receives_posted_far_ahead():
         comm = Communicator(timeout=0.3)
         work = comm.recv(tensor, 1, async_op=True) if rank == 0 else None
         time.sleep(0.8)
-        comm.barrier()
         if rank == 0:
+            assert not work.is_completed()
             with contextlib.suppress(CollectiveTimeout):
                 finish(comm, work)
             _fails(CollectiveTimeout, "has not made the matching call", (1,), work.is_completed)
@@ -101,7 +112,7 @@ def _killed_in_a_subgroup():
 
     world, with_victim, without = context_of(0, 1, 2, 3), context_of(2, 3), context_of(0, 1)
     anyone = Context(None, lanes=1, transport="tcp", timeout=60)
-    dist.barrier()
+    meet()
     if rank == 3:
         os.kill(os.getpid(), signal.SIGKILL)
     words = r"rank 3 \(on .* died before its part in recv\(.*\) from "

@@ -46,6 +46,7 @@ def goodbye(group, folder):
 def cut_off(group, folder):
     """The last host has two ranks. With more than one other host, they need no sign but silence."""
     lost = (SIZE - 2, SIZE - 1)
+    meet(folder, "started")
     with Communicator(group, timeout=2) as comm:
         meet(folder, "connected")
         if SIZE - 1 == RANK and len(set(comm._context.hosts)) == 2:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -13,6 +12,7 @@ from collections.abc import Callable
 import check_report
 from check_needs import ROOT, lack_of
 from check_report import Outcome
+from held_port import hold_a_port
 from sharing import sharing_environment
 
 _SECONDS_FOR_STACKS = 3
@@ -101,9 +101,9 @@ def _run_step(step, seconds, gpus):
 
 def _execute(step, seconds, gpus, output, log):
     """Returns what went wrong, or None."""
-    deadline, processes = time.monotonic() + seconds, []
+    deadline, processes, held = time.monotonic() + seconds, [], hold_a_port()
     try:
-        for extra in _rank_environments(step, gpus) if step.ranks else [{}]:
+        for extra in _rank_environments(step, gpus, held.getsockname()[1]) if step.ranks else [{}]:
             processes.append(
                 subprocess.Popen(
                     step.command,
@@ -122,6 +122,7 @@ def _execute(step, seconds, gpus, output, log):
     except OSError as error:
         return str(error)
     finally:
+        held.close()
         for process in processes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -150,11 +151,8 @@ def _dump_stacks(leaders, log):
                     time.sleep(0.02)
 
 
-def _rank_environments(step, gpus):
+def _rank_environments(step, gpus, port):
     ranks = step.ranks
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     job = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),

@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import signal
-import time
 from unittest import mock
 
 import pytest
@@ -18,6 +17,7 @@ from sharing import sharing_environment
 from bucketline import _streams
 from bucketline._comm.gpu import Gpu
 from cuda_build import needs_nvcc
+from ordering import await_true
 from python_on_stand_in import share_a_gpu
 from ranks import run_ranks
 
@@ -110,13 +110,6 @@ def assert_host_runs_ahead(device, step):
         if not late.item():
             return
     raise AssertionError("the host has waited for the device")
-
-
-def await_true(condition):
-    deadline = time.monotonic() + 100
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.01)
 
 
 def die_once(device, condition):

@@ -6,11 +6,11 @@ With a GBIT of 0 the link is not slowed. The ranks find its rate in LINK_GBIT, u
 loopback, where they have to pretend their hosts.
 """
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from held_port import hold_a_port
 from sharing import sharing_environment
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
@@ -20,12 +20,12 @@ from bench.harness.processes import run_all
 
 
 def _on_loopback(command):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    held = hold_a_port()
+    port = held.getsockname()[1]
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [{"RANK": str(rank), "WORLD_SIZE": "2", **sharing_environment(rank)} for rank in (0, 1)]
-    run_all([(command, job | each) for each in ranks])
+    with held:
+        run_all([(command, job | each) for each in ranks])
 
 
 def main():

@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 import torch.distributed as dist
-from on_device import await_true, die_once, each_device_or_stand_in, run_on
+from on_device import die_once, each_device_or_stand_in, run_on
 
 import bucketline
 from bucketline import _streams
 from hook.harness import Mlp, batch, hooked, seeded, train
+from ordering import await_true, meet
 
 
 def names_rank_1():
@@ -20,6 +21,9 @@ def _lose_rank_1(device):
     ddp = hooked(seeded(Mlp).to(device))
     inputs = batch(0).to(device)
     train(ddp, 3, lambda model, _: model(inputs).sum())
+    if _streams.is_gpu(device):
+        _streams.current(device).synchronize()
+    meet()
     # Only a real device lets the host go on while a stream waits.
     runs_ahead, store = device.type == "cuda", dist.group.WORLD.get_group_store()
     if dist.get_rank() == 1:

@@ -22,6 +22,7 @@ from hook.harness import (
     seeded,
     train,
 )
+from ordering import meet
 from ranks import run_ranks
 
 
@@ -39,6 +40,7 @@ def test_ranks_with_different_options_fail_at_set_up():
 def _killed(options):
     ddp = hooked(Mlp(), **options)
     train(ddp, 3)
+    meet()
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(bucketline.PeerError, match="rank 1") as caught:

@@ -1,8 +1,6 @@
 """Saving through torch.distributed.checkpoint, and when the job is breaking up."""
 
-import os
 import signal
-import threading
 import warnings
 from unittest import mock
 
@@ -14,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 import bucketline
 from bucketline._hook import hook
 from hook.harness import Mlp, assert_identical, assert_same_on_all_ranks, hooked, seeded, train
+from ordering import signal_during_a_wait, warn_of_waits_after
 from ranks import run_ranks
 
 STALE = {"staleness": 1, "warmup_steps": 2}
@@ -78,8 +77,7 @@ def _in_a_signal_handler(options):
 
     if dist.get_rank() == 0:
         signal.signal(signal.SIGTERM, save_and_leave)
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit), signal_during_a_wait(signal.SIGTERM):
             _train(ddp, range(4, 5))
         saved, complaints = results
         assert saved["steps"] == 4 and not saved["residuals"]
@@ -89,6 +87,7 @@ def _in_a_signal_handler(options):
 
 
 def _in_signal_handlers():
+    warn_of_waits_after(0.2)
     for options in ({}, INT8):
         _in_a_signal_handler(options)
 

@@ -62,6 +62,8 @@ class ByHand(Learner):
 
 class Failing(Learner):
     def training_step(self, batch):
+        if self.global_step == 2:
+            self.trainer.strategy.barrier()  # or the failure could reach rank 0 in the step before
         if self.global_step == 2 and self.global_rank == 1:
             raise LookupError("a bad batch")
         return super().training_step(batch)

@@ -21,6 +21,7 @@ from bucketline._hook.report.advice import compute_scale
 from bucketline._hook.report.diagnosis import bottleneck
 from bucketline._hook.tuning import drift
 from hook.harness import Mlp, hooked, loss_of, on_network, sgd, train
+from hook.made_up_clock import spend, use_made_up_clock
 from planning.cases import line, linear, plan, workload
 from ranks import run_ranks
 
@@ -33,9 +34,10 @@ def slices(path):
 
 def _slow_loader(folder):
     def loss(model, step):
-        time.sleep(0.08 * (dist.get_rank() == 2))
+        spend(0.08 * (dist.get_rank() == 2))
         return loss_of(model, step)
 
+    use_made_up_clock()
     ddp = hooked(Mlp())
     state = bucketline.state_of(ddp)
     train(ddp, 3)
@@ -48,7 +50,6 @@ def _slow_loader(folder):
     assert (report.slow_ranks, report.step_ms_with) == ((2,), {})
     assert report.bottleneck.startswith(f"a straggler: rank 2 (on {socket.gethostname()}) spends ")
     assert "a step outside forward and backward" in report.bottleneck in str(report)
-    state.save_timeline(folder / f"{dist.get_rank()}.json")
 
     if dist.get_rank() == 0:
         state.save_profile(folder / "profile.json")
@@ -61,31 +62,48 @@ def _slow_loader(folder):
         assert bucketline.state_of(reusing).report().slow_ranks == ()
 
 
-def test_all_ranks_name_a_slow_loader_and_their_timelines_show_it_side_by_side(tmp_path):
+def test_all_ranks_name_a_slow_loader(tmp_path):
     run_ranks(3, _slow_loader, tmp_path)
+
+
+def _late_after_step_23(folder):
+    """Returns when that step's wait began, in microseconds of the clock that all ranks have."""
+
+    def loss(model, step):
+        time.sleep(0.08 * ((dist.get_rank(), step) == (2, 24)))
+        return loss_of(model, step)
+
+    train(ddp := hooked(Mlp()), 25, loss)
+    state = bucketline.state_of(ddp)
+    state.save_timeline(folder / f"{dist.get_rank()}.json")
+    return state._hook.recorder.steps[23].backward_end * 1e6
+
+
+def test_the_ranks_timelines_fit_side_by_side(tmp_path):
+    true_starts = run_ranks(3, _late_after_step_23, tmp_path)
     paths = [tmp_path / f"{rank}.json" for rank in range(3)]
-    error = sum(json.loads(each.read_text())["otherData"]["clock_error_us"] for each in paths)
-    assert error < 40_000
-    first, _, slow = (
+    steps = [
         {each["cat"]: each for each in slices(path) if each["args"]["step"] == 23} for path in paths
-    )
-    assert slow["other"]["dur"] > 80_000 > slow["update"]["dur"]
-    # Rank 0's wait begins before rank 2's forward pass, and ends after its backward pass.
-    assert first["wait"]["ts"] < slow["forward"]["ts"]
-    assert slow["wait"]["ts"] < first["wait"]["ts"] + first["wait"]["dur"] + error
+    ]
+    assert steps[2]["other"]["dur"] > 80_000
+    for path, step, true_start in zip(paths, steps, true_starts, strict=True):
+        error = json.loads(path.read_text())["otherData"]["clock_error_us"]
+        after_rank_0 = step["wait"]["ts"] - steps[0]["wait"]["ts"]
+        assert after_rank_0 == pytest.approx(true_start - true_starts[0], abs=error + 20_000)
 
 
 class Layers(nn.Sequential):
     """Four layers of 256 KiB, each of which pauses in forward and in backward."""
 
-    def __init__(self):
+    def __init__(self, pause=time.sleep):
         super().__init__(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+        self.pause = pause
 
     def forward(self, x, inside=None):
         for layer in self:
             x = layer(x)
-            time.sleep(PAUSE)
-            x.register_hook(lambda _: time.sleep(PAUSE))
+            self.pause(PAUSE)
+            x.register_hook(lambda _: self.pause(PAUSE))
         return x.sum() if inside is None else inside(x.sum())
 
 
@@ -156,11 +174,12 @@ class OwnOptimizer(torch.optim.SGD):
 
 def _advice():
     def report(network, optimizer=torch.optim.SGD, **options):
-        ddp = hooked(Layers(), **options)
+        ddp = hooked(Layers(spend), **options)
         with on_network(network):
             train(ddp, 10, _loss, optimizer(ddp.parameters(), lr=0))
         return bucketline.state_of(ddp).report()
 
+    use_made_up_clock()
     slow = linear(1e-5, 0.1 / 2**20)
     exact_first = report(slow)
     assert next(iter(exact_first.step_ms_with)) == "overlap_forward=True"

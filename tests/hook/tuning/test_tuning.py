@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 import bucketline
 from bucketline import _planning
+from bucketline._hook.record.clock import Clock
 from bucketline._hook.tuning import drift, profiler
+from bucketline._planning.model.links import Link, link_network
 from hook.harness import (
     Mlp,
     assert_close,
@@ -22,25 +24,29 @@ from hook.harness import (
     hooked,
     like_stock,
     loss_of,
+    on_network,
     seeded,
     train,
     watching_all_reduces,
 )
+from hook.made_up_clock import spend, use_made_up_clock
 from hook.models import Interleaved
 from ranks import run_ranks
+
+FAST_NETWORK = link_network(2, Link.of(100, 10), 1)
 
 
 class Sleepy(Mlp):
     """Forward sleeps for `pause`, and backward for as long after each of two layers."""
 
-    pause = 0.005
+    pause, sleep = 0.005, staticmethod(time.sleep)
 
     def forward(self, x):
-        time.sleep(self.pause)
+        self.sleep(self.pause)
         for layer in (self.first, self.middle):
             x = layer(x).tanh()
             if x.requires_grad:
-                x.register_hook(lambda _: time.sleep(self.pause))
+                x.register_hook(lambda _: self.sleep(self.pause))
         return self.last(x)
 
 
@@ -71,6 +77,7 @@ def test_each_plan_is_in_force_on_all_ranks_by_step_12_and_exact_throughout():
 
 def _profile(folder):
     ddp = hooked(Sleepy())
+    now, Clock.now = Clock.now, lambda _: time.monotonic() - 1000
     for step in range(14):
         with ddp.no_sync():
             loss_of(ddp, step).backward()
@@ -78,7 +85,7 @@ def _profile(folder):
         if step == 3:
             with torch.no_grad():
                 ddp(batch(0))
-            time.sleep(1.5)
+            Clock.now = now  # so the evaluation seems to have taken 1000 s
     state = bucketline.state_of(ddp)
     if dist.get_rank() == 0:
         state.save_profile(folder / "profile.json")
@@ -91,7 +98,7 @@ def test_the_profile_report_and_timeline_show_the_step(tmp_path):
     profile = _planning.load_profile(tmp_path / "profile.json")
     workload = profile.workload
     # The pause for evaluation is no part of the step.
-    assert workload.accumulation > 0.013 and 0 < workload.update < workload.rest < 0.35
+    assert workload.accumulation > 0.013 and 0 < workload.update < workload.rest < 100
     assert workload.compute > 0.03
     assert [bucket.name.split(".")[0] for bucket in workload.buckets[::2]] == [
         "last",
@@ -154,7 +161,8 @@ def test_auto_does_not_overlap_where_sending_needs_the_cores_that_compute(
 
 def _late_rank():
     ddp = hooked(Sleepy(), plan="single")
-    train(ddp, 8)
+    with on_network(FAST_NETWORK):
+        train(ddp, 8)
     ddp.module.pause = 0.05 * dist.get_rank()
     train(ddp, 8)
     return report_of(ddp).bottleneck
@@ -230,9 +238,10 @@ def test_deterministic_gives_the_same_bits_whatever_the_plan():
 
 
 def _drifting():
+    use_made_up_clock()
     ddp = hooked(Sleepy())
-    ddp.module.pause = 0.03
-    with mock.patch.object(drift, "WINDOW", 3):
+    ddp.module.pause, ddp.module.sleep = 0.03, spend
+    with mock.patch.object(drift, "WINDOW", 3), on_network(FAST_NETWORK):
         train(ddp, 15)
         slow = report_of(ddp).predicted_step_ms
         ddp.module.pause = 0.0

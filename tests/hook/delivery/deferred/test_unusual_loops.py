@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketline
 from hook.deferring import STEPS, deferring, like_stock, pending, sgd, usual_loop, write_plan
 from hook.harness import ONE_BUCKET_EACH, Mlp, assert_close, batch, loss_of, seeded, weights
+from ordering import meet
 from ranks import run_ranks
 
 
@@ -235,9 +236,9 @@ def _killed():
     loss_of(ddp, 0).backward()
     optimizer.step()
     assert pending(ddp)
-    dist.barrier()
+    meet()
     if dist.get_rank() == 1:
-        time.sleep(0.3)  # so that the others are waiting in their forward pass
+        time.sleep(0.3)  # so that the others are likely to be waiting in their forward pass
         os.kill(os.getpid(), signal.SIGKILL)
     with (
         pytest.warns(UserWarning, match="update is missing from 6 parameters"),
