@@ -63,9 +63,8 @@ class ProcessGroupBucketline(_DispatchedGroup):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self._twin = _DispatchedGroup(
-            backend
-        )  # our own inherited methods would call the overrides again
+        # Our own inherited methods would call the overrides again.
+        self._twin = _DispatchedGroup(backend)
         self.context = backend.context
         self.context.gpu.check_use = partial(_refuse_other_backends_gpu, weakref.ref(self))
         vars(self).update({name: getattr(backend, name) for name in _AS_IN_BACKEND})
