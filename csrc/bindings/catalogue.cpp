@@ -57,7 +57,7 @@ void bind_catalogue(py::module_& module) {
   module.attr("COMPRESSING_ALGORITHMS") = algorithms_with(&Form::compresses);
 
   py::class_<CodecFormat>(module, "CodecFormat")
-      .def_readonly("element_bytes", &CodecFormat::element_bytes)
+      .def_readonly("element_bits", &CodecFormat::element_bits)
       .def_readonly("scale_bytes", &CodecFormat::scale_bytes)
       .def_readonly("rounding", &CodecFormat::rounding);
   const py::dict codecs;

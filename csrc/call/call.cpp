@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "call/codec_format.h"
 #include "call/overlap.h"
 
 namespace bucketline {
@@ -103,7 +104,7 @@ Signature Call::signature() const {
     signature.count = is_rooted(request.collective) ? share().bytes() / size_of(dtype) : 0;
   }
   signature.cuts = tag;
-  if (request.compression == Compression::kInt8) {
+  if (has_scales(request.compression)) {
     for (const Span& span : output.spans()) signature.cuts = mix(signature.cuts, span.bytes);
   }
   return signature;

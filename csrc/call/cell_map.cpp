@@ -3,7 +3,7 @@
 namespace bucketline {
 
 CellMap::CellMap(const SpanList& tensors, DType dtype, Compression compression) {
-  const size_t alignment = compression == Compression::kInt8 ? kCellElements : 1;
+  const size_t alignment = has_scales(compression) ? kCellElements : 1;
   size_t end = 0;
   tensors_.reserve(tensors.spans().size());
   for (const Span& tensor : tensors.spans()) {

@@ -9,8 +9,8 @@
 
 namespace bucketline {
 
-// Where a call's tensors lie in its vector, on the host and on a GPU alike. With int8 each tensor
-// starts a new cell, so the vector has padding. Otherwise they follow each other without gaps.
+// Where a call's tensors lie in its vector, on the host and on a GPU alike. Under a codec with
+// scales each tensor starts a new cell, so the vector has padding. Otherwise there are no gaps.
 class CellMap {
  public:
   // The part of one tensor that lies in a range of the vector. All but `tensor` count elements.

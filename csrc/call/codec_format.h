@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "base/dtype.h"
@@ -7,27 +8,28 @@
 
 namespace bucketline {
 
-// Compressed data travels in cells of this many elements. With int8 each tensor starts a new cell,
-// so that no tensor shares a scale with its neighbour.
+// Compressed data travels in cells of this many elements.
 inline constexpr size_t kCellElements = 256;
 
 struct CodecFormat {
-  size_t element_bytes = 0;
+  size_t element_bits = 0;
   size_t scale_bytes = 0;     // in front of a cell's elements
   double rounding = 0;        // the most that encoding changes a value, over its cell's largest
   float smallest_normal = 0;  // smaller values are rounded as coarsely as this one
 };
 
 // In an int8 cell, value = scale * element, where scale is the largest magnitude over 127. A cell
-// that holds an inf or a NaN has the scale NaN.
+// that holds an inf or a NaN has the scale NaN. int4_format.h describes int4.
 constexpr CodecFormat format_of(Compression compression) {
   switch (compression) {
     case Compression::kFp16:
-      return {.element_bytes = 2, .rounding = 0x1p-11, .smallest_normal = 0x1p-14F};
+      return {.element_bits = 16, .rounding = 0x1p-11, .smallest_normal = 0x1p-14F};
     case Compression::kBf16:
-      return {.element_bytes = 2, .rounding = 0x1p-8};
+      return {.element_bits = 16, .rounding = 0x1p-8};
     case Compression::kInt8:
-      return {.element_bytes = 1, .scale_bytes = sizeof(float), .rounding = 1.0 / 254};
+      return {.element_bits = 8, .scale_bytes = sizeof(float), .rounding = 1.0 / 254};
+    case Compression::kInt4:
+      return {.element_bits = 4, .scale_bytes = 16, .rounding = 3.0 / 32};
     case Compression::kNone:
       break;
   }
@@ -36,7 +38,12 @@ constexpr CodecFormat format_of(Compression compression) {
 
 constexpr size_t cell_bytes(Compression compression) {
   const CodecFormat format = format_of(compression);
-  return format.scale_bytes + format.element_bytes * kCellElements;
+  return format.scale_bytes + format.element_bits * kCellElements / 8;
+}
+
+// Each tensor then starts a new cell, so that none shares a scale with its neighbour.
+constexpr bool has_scales(Compression compression) {
+  return format_of(compression).scale_bytes != 0;
 }
 
 // Error feedback takes up a tensor's residual cell by cell. With m as the largest magnitude among
@@ -49,15 +56,17 @@ struct ResidualLimit {
   float floor = 0;
 };
 
-// A residual may move the average by as much as 16 roundings of the new values.
+// A residual may move the average by as much as 16 roundings of the new values, but by no more than
+// a quarter of them: 16 of int4's roundings would outweigh the values themselves.
 constexpr ResidualLimit residual_limit(Compression compression, int ranks) {
   const CodecFormat format = format_of(compression);
-  return {static_cast<float>(16 * format.rounding * ranks), format.smallest_normal};
+  return {static_cast<float>(std::min(16 * format.rounding, 0.25) * ranks), format.smallest_normal};
 }
 
 // A 16-bit tensor gains nothing from a 16-bit codec, and travels as it is.
 constexpr bool shrinks(Compression compression, DType dtype) {
-  return compression != Compression::kNone && format_of(compression).element_bytes < size_of(dtype);
+  return compression != Compression::kNone &&
+         format_of(compression).element_bits < 8 * size_of(dtype);
 }
 
 }  // namespace bucketline

@@ -35,7 +35,7 @@ enum class ReduceOp : uint8_t { kSum, kAvg, kMin, kMax, kProd, kAnd, kOr, kXor }
 #define BUCKETLINE_ENUMERATOR(enumerator, name, file) enumerator,
 enum class Algorithm : uint8_t { kAuto, BUCKETLINE_ALGORITHMS(BUCKETLINE_ENUMERATOR) kNccl };
 #undef BUCKETLINE_ENUMERATOR
-enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8 };
+enum class Compression : uint8_t { kNone, kFp16, kBf16, kInt8, kInt4 };
 // Of an all-reduce: see schedule/halves.h.
 enum class Half : uint8_t { kBoth, kReduceScatter, kAllGather };
 
@@ -49,7 +49,7 @@ inline constexpr auto kAlgorithmNames =
     std::to_array<std::string_view>({"auto", BUCKETLINE_ALGORITHMS(BUCKETLINE_NAME) "nccl"});
 #undef BUCKETLINE_NAME
 inline constexpr auto kCompressionNames =
-    std::to_array<std::string_view>({"none", "fp16", "bf16", "int8"});
+    std::to_array<std::string_view>({"none", "fp16", "bf16", "int8", "int4"});
 inline constexpr auto kHalfNames =
     std::to_array<std::string_view>({"both", "reduce_scatter", "all_gather"});
 

@@ -19,8 +19,7 @@ inline std::optional<Packing> packing_of(const Call& call, int world_size) {
   const Request& request = call.request;
   if (request.as_is) return std::nullopt;
   if (shrinks(request.compression, call.dtype)) {
-    const bool has_scales = format_of(request.compression).scale_bytes != 0;
-    return Packing{.float_bytes = has_scales ? 0U : 2U};
+    return Packing{.float_bytes = has_scales(request.compression) ? 0U : 2U};
   }
   // Dividing by a power of two leaves a mantissa as it is.
   const auto ranks = static_cast<uint32_t>(world_size);

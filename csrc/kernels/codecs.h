@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call/codec_format.h"
+#include "call/int4_format.h"
 #include "kernels/vectors.h"
 
 namespace bucketline {
@@ -102,24 +103,70 @@ inline void decode_int8_cell(const std::byte* from, float* __restrict values) {
   for (size_t i = 0; i < kCellElements; ++i) values[i] = scale * static_cast<float>(levels[i]);
 }
 
+inline void encode_int4_cell(const float* values, std::byte* to) {
+  using namespace int4_format;
+  Cell cell{};
+  // All scales come first, so that no division waits for its own.
+  for (size_t subcell = 0; subcell < kSubcells; ++subcell) {
+    uint32_t largest = 0;
+    for (size_t i = 0; i < kSubcellElements; ++i) {
+      const uint32_t key = sort_key(bits_as<uint32_t>(values[subcell * kSubcellElements + i]));
+      largest = key > largest ? key : largest;
+    }
+    cell.scales[subcell] = static_cast<uint16_t>(scale_bits(largest) >> 16U);
+  }
+  for (size_t subcell = 0; subcell < kSubcells; ++subcell) {
+    if (cell.scales[subcell] == 0) continue;
+    const auto scale = bits_as<float>(uint32_t{cell.scales[subcell]} << 16U);
+    const auto shift = static_cast<unsigned>(subcell * kCodeBits);
+    for (size_t i = 0; i < kSubcellElements; ++i) {
+      cell.codes[i] |= code_of(values[subcell * kSubcellElements + i] / scale) << shift;
+    }
+  }
+  store(to, cell);
+}
+
+inline void decode_int4_cell(const std::byte* from, float* __restrict values) {
+  using namespace int4_format;
+  const auto cell = load<Cell>(from);
+  for (size_t subcell = 0; subcell < kSubcells; ++subcell) {
+    const auto scale = bits_as<float>(uint32_t{cell.scales[subcell]} << 16U);
+    const auto shift = static_cast<unsigned>(subcell * kCodeBits);
+    for (size_t i = 0; i < kSubcellElements; ++i) {
+      values[subcell * kSubcellElements + i] = level_of(cell.codes[i] >> shift & 15U) * scale;
+    }
+  }
+}
+
 inline DType wire_type(Compression codec) {
   return codec == Compression::kFp16 ? DType::kFloat16 : DType::kBFloat16;
 }
 
 inline void encode(Compression codec, const float* values, size_t cells, std::byte* to) {
-  if (codec != Compression::kInt8)
-    return narrow(wire_type(codec), values, cells * kCellElements, to);
-  for (size_t cell = 0; cell < cells; ++cell) {
-    encode_int8_cell(values + cell * kCellElements, to + cell * kInt8CellBytes);
+  if (codec == Compression::kInt8) {
+    for (size_t cell = 0; cell < cells; ++cell) {
+      encode_int8_cell(values + cell * kCellElements, to + cell * kInt8CellBytes);
+    }
+  } else if (codec == Compression::kInt4) {
+    for (size_t cell = 0; cell < cells; ++cell) {
+      encode_int4_cell(values + cell * kCellElements, to + cell * sizeof(int4_format::Cell));
+    }
+  } else {
+    narrow(wire_type(codec), values, cells * kCellElements, to);
   }
 }
 
 inline void decode(Compression codec, const std::byte* from, size_t cells, float* values) {
-  if (codec != Compression::kInt8) {
-    return widen(wire_type(codec), from, cells * kCellElements, values);
-  }
-  for (size_t cell = 0; cell < cells; ++cell) {
-    decode_int8_cell(from + cell * kInt8CellBytes, values + cell * kCellElements);
+  if (codec == Compression::kInt8) {
+    for (size_t cell = 0; cell < cells; ++cell) {
+      decode_int8_cell(from + cell * kInt8CellBytes, values + cell * kCellElements);
+    }
+  } else if (codec == Compression::kInt4) {
+    for (size_t cell = 0; cell < cells; ++cell) {
+      decode_int4_cell(from + cell * sizeof(int4_format::Cell), values + cell * kCellElements);
+    }
+  } else {
+    widen(wire_type(codec), from, cells * kCellElements, values);
   }
 }
 

@@ -20,7 +20,7 @@ CELL_ELEMENTS: int
 
 @final
 class CodecFormat:
-    element_bytes: int
+    element_bits: int
     scale_bytes: int  # for each cell
     rounding: float  # the most that encoding changes a value, over its cell's largest
 

@@ -103,6 +103,7 @@ def _sweep_everything():
     for collective, own_ops, root, compression in [
         ("all_reduce", ops, None, None),
         ("all_reduce", ("sum", "avg"), None, "int8"),
+        ("all_reduce", ("avg",), None, "int4"),
         ("reduce", ops, 1, None),
         ("reduce_scatter", ops, None, None),
         ("broadcast", (None,), 2, None),

@@ -52,7 +52,7 @@ def _bad_calls(comm):
         (TypeError, "not defined for complex64", x.cfloat(), {"op": "max"}),
         (ValueError, "algorithm must be", x, {"algorithm": "rings"}),
         (ValueError, "needs CUDA", x, {"algorithm": "nccl"}),
-        (ValueError, "compression must be", x, {"compression": "int4"}),
+        (ValueError, "compression must be", x, {"compression": "int3"}),
         (TypeError, "got int32", x.int(), {"compression": "int8"}),
         (ValueError, "'sum' or 'avg'", x, {"compression": "fp16", "op": "max"}),
         (ValueError, "every hop", x, {"compression": "fp16", "algorithm": "ring"}),

@@ -10,7 +10,7 @@ from bucketline import Communicator
 from comm.reference import FLOATS, assert_same_bits_everywhere, noise
 from ranks import run_ranks
 
-CODECS = ("fp16", "bf16", "int8")
+CODECS = ("fp16", "bf16", "int8", "int4")
 
 
 def _rounding_bound(codec, values):
@@ -19,8 +19,9 @@ def _rounding_bound(codec, values):
         return (values.abs() * 2**-11).clamp(min=2**-25)
     if codec == "bf16":
         return values.abs() * 2**-8
-    cells = torch.nn.functional.pad(values.abs(), (0, -len(values) % 256)).view(-1, 256)
-    return (cells.amax(dim=1) / 254).repeat_interleave(256)[: len(values)]
+    width, share = {"int8": (256, 1 / 254), "int4": (32, 3 / 32)}[codec]
+    rows = torch.nn.functional.pad(values.abs(), (0, -len(values) % width)).view(-1, width)
+    return (rows.amax(dim=1) * share).repeat_interleave(width)[: len(values)]
 
 
 def _bounds(transport):
@@ -59,11 +60,30 @@ def _average_with_feedback(comm, tensor, residual, codec):
     comm._context.run("all_reduce", tensor, residuals=residual, op="avg", compression=codec)
 
 
+def _zeros_and_extremes_in_int4(comm):
+    # An embedding whose rows end anywhere in a cell. Adam would blow up any noise in an unused row.
+    residual = torch.zeros(40 * 50)
+    for step in range(3):
+        rows = noise(10 * step + comm.rank, 40 * 50).view(40, 50)
+        rows[::2] = 0
+        _average_with_feedback(comm, rows, residual, "int4")
+        assert not rows[::2].any() and rows[1::2].any(dim=1).all()
+
+    for dtype in FLOATS:
+        # float64 is added in float32.
+        limits = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
+        for size in (limits.max, -limits.max, limits.tiny / 4):
+            tensor = torch.full((45,), size if comm.rank == 1 else 0, dtype=dtype)
+            comm.all_reduce(tensor, compression="int4")
+            assert ((tensor.double() / size - 1).abs() < 2**-7).all(), (dtype, size)
+
+
 def _special_values():
     with Communicator() as comm:
         small, large = torch.full((3,), 1e-6), torch.full((100,), 1e4)
         comm.all_reduce([large, small], op="avg", compression="int8")
         assert torch.allclose(small, torch.tensor(1e-6), rtol=1e-5, atol=0)
+        _zeros_and_extremes_in_int4(comm)
 
         for codec, poison in itertools.product(CODECS, [torch.inf, -torch.inf, torch.nan]):
             tensor, residual = torch.full((3000,), 1.0), torch.zeros(3000)
@@ -92,7 +112,8 @@ def check_spikes(comm):
     """In any call, on one rank or all, everywhere or in one tensor. Zeros may follow it."""
     sizes = (3000, 300, 1000)
     exact = sum(noise(rank, sum(sizes)) for rank in range(comm.world_size)) / comm.world_size
-    for codec, size in [("fp16", 5e3), ("bf16", 1e8), ("int8", 1e3), ("int8", 1e30)]:
+    spikes = [("fp16", 5e3), ("bf16", 1e8), *itertools.product(["int8", "int4"], [1e3, 1e30])]
+    for codec, size in [*spikes, ("int4", 50)]:
         for ranks, part in [([1], slice(None)), (range(comm.world_size), slice(3000, 3300))]:
             residual, results = torch.zeros(sum(sizes)), []
             for factor in (size, 1, 1, size, size, 0, 1):
@@ -102,8 +123,9 @@ def check_spikes(comm):
                 _average_with_feedback(comm, tensor.split(sizes), residual.split(sizes), codec)
                 results.append(tensor)
             assert not results[5][part].any()
-            # Two roundings, and errors as large as 16 more. No value is above 5.
-            bound = 18 * 5 * _rounding_bound(codec, torch.ones(1)).item()
+            # Two roundings, and the most that stored errors may add. No value is above 5.
+            rounding = _rounding_bound(codec, torch.ones(1)).item()
+            bound = 5 * (2 * rounding + min(16 * rounding, 1 / 4))
             for at in (1, 2, 6):
                 assert (results[at] - exact).abs().max() < bound, (codec, size, part, at)
 

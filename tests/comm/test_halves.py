@@ -13,7 +13,7 @@ from ranks import run_ranks
 
 WAYS = [
     *itertools.product(["ring", "direct", "hierarchical"], [None]),
-    *itertools.product(["direct", "hierarchical"], ["fp16", "int8"]),
+    *itertools.product(["direct", "hierarchical"], ["fp16", "int8", "int4"]),
 ]
 
 

@@ -80,7 +80,7 @@ def _averaged(comm, tensor, residual, codec, algorithm="auto"):
 
 
 def _range_and_overflow(comm):
-    for codec, dtype in [("fp16", torch.float32), ("int8", torch.float16)]:
+    for codec, dtype in [("fp16", torch.float32), ("int8", torch.float16), ("int4", torch.float16)]:
         tensor = _averaged(comm, torch.full((3000,), 49152, dtype=dtype), None, codec)
         torch.testing.assert_close(tensor, torch.full_like(tensor, 49152))
     for codec, rank in itertools.product(CODECS, range(comm.world_size)):

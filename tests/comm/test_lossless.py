@@ -59,7 +59,7 @@ def results_of(comm, dtype):
     comm.send(own(), (rank + 1) % size)
     receiving.wait()
     yield tensor
-    for codec in ("int8", "fp16", "bf16") if dtype == torch.float32 else ():
+    for codec in ("int4", "int8", "fp16", "bf16") if dtype == torch.float32 else ():
         comm.all_reduce(tensor := own(), op="avg", compression=codec)
         yield tensor
 
@@ -109,6 +109,11 @@ def _shares_sent(hosts):
         measure("noise", comm, "all_gather", torch.empty(len(hosts) * COUNT), noise)
         measure("integers", comm, "all_reduce", mostly_zeros(torch.int8))
         measure("int8", comm, "all_reduce", mostly_zeros(torch.float32), compression="int8")
+        measure("int4", comm, "all_reduce", mostly_zeros(torch.float32), compression="int4")
+        measure("int4 zeros", usual, "all_reduce", torch.zeros(COUNT), compression="int4")
+        before, _ = usual._context.wire_bytes()
+        usual.all_reduce(gradients(), compression="int4")
+        shares["int4 of float32"] = (usual._context.wire_bytes()[0] - before) / (4 * COUNT)
         measure("bf16", comm, "all_reduce", gradients(), compression="bf16")
         measure("zeros by default", usual, "all_reduce", torch.zeros(COUNT))
         measure("as it is", comm._context, "run", "all_reduce", torch.zeros(COUNT), as_is=True)
@@ -119,7 +124,9 @@ def test_two_hosts_send_no_sums():
     for shares in run_ranks(2, _shares_sent, "ab"):
         assert shares["swapped"] < 11 / 32 < shares["sum"]
         assert shares["noise"] == shares["as it is"] == 1
-        assert max(shares["integers"], shares["int8"]) < 0.11
+        assert max(shares["integers"], shares["int8"], shares["int4"]) < 0.11
+        assert shares["int4 zeros"] < 0.01
+        assert 4.4 / 32 < shares["int4 of float32"] < 4.6 / 32
         assert shares["bf16"] < 11 / 16
         assert shares["zeros by default"] < 0.01
 

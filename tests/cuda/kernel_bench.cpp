@@ -155,6 +155,8 @@ void measure(size_t bytes) {
   add_codec("int8, feedback", kInt8, DType::kFloat32, true, 0, from, bytes, subjects);
   add_codec("int8, feedback, unaligned", kInt8, DType::kFloat32, true, 4, from, bytes, subjects);
   add_codec("int8, feedback, bfloat16", kInt8, DType::kBFloat16, true, 0, from, bytes, subjects);
+  add_codec("int4, feedback", kInt4, DType::kFloat32, true, 0, from, bytes, subjects);
+  add_codec("int4, feedback, bfloat16", kInt4, DType::kBFloat16, true, 0, from, bytes, subjects);
   for (const Subject& subject : subjects) {
     fill(from, kOperands * bytes);
     std::printf("%s\"%s\": %.0f", &subject == subjects.data() ? "{" : ", ", subject.name.c_str(),

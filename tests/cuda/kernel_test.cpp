@@ -222,14 +222,14 @@ void code_once(Compression codec, DType dtype, size_t first, size_t count, bool 
 
 void codecs() {
   Random random = seeded(4);
-  for (const Compression codec : {Compression::kFp16, Compression::kBf16, Compression::kInt8}) {
+  for (const Compression codec :
+       {Compression::kFp16, Compression::kBf16, Compression::kInt8, Compression::kInt4}) {
     for (const DType dtype : kFloats) {
       if (!shrinks(codec, dtype)) continue;
       for (const size_t count : {1, 9, 255, 256, 257, 5000}) {
         for (const bool is_aligned : {true, false}) {
           code_once(codec, dtype, 0, count, is_aligned, random);
-          code_once(codec, dtype, codec == Compression::kInt8 ? 512 : 251, count, is_aligned,
-                    random);
+          code_once(codec, dtype, has_scales(codec) ? 512 : 251, count, is_aligned, random);
         }
       }
     }

@@ -129,7 +129,8 @@ TEST_CASE("an all-reduce in halves") {
         trials.push_back(draws.trial(kAllReduce, ReduceOp::kAvg, algorithm, dtype, count));
         if (algorithm == kRing || algorithm == kNccl) continue;
         Trial& encoded = trials.emplace_back(trials.back());
-        encoded.request.compression = draws.below(2) == 0 ? Compression::kFp16 : Compression::kInt8;
+        encoded.request.compression =
+            std::array{Compression::kFp16, Compression::kInt8, Compression::kInt4}[draws.below(3)];
         encoded.has_residual = true;
       }
     }
@@ -140,7 +141,8 @@ TEST_CASE("an all-reduce in halves") {
 
 TEST_CASE("compression") {
   on_one_to_eight_ranks([](const Rank& rank, Draws& draws) {
-    for (const Compression codec : {Compression::kFp16, Compression::kBf16, Compression::kInt8}) {
+    for (const Compression codec :
+         {Compression::kFp16, Compression::kBf16, Compression::kInt8, Compression::kInt4}) {
       std::vector<Trial> trials;
       for (const DType dtype :
            {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
@@ -185,6 +187,7 @@ TEST_CASE("the hierarchy on unequal hosts") {
         }
         for (const auto& [codec, dtype] : {std::pair(Compression::kInt8, DType::kFloat32),
                                            {Compression::kInt8, DType::kFloat16},
+                                           {Compression::kInt4, DType::kBFloat16},
                                            {Compression::kFp16, DType::kFloat32},
                                            {Compression::kBf16, DType::kFloat64}}) {
           Trial& trial =
@@ -226,7 +229,7 @@ TEST_CASE("beyond the fusion buffer") {
           trials.push_back(draws.trial(collective, op, algorithm, DType::kFloat64, count));
         }
       }
-      for (const Compression codec : {Compression::kBf16, Compression::kInt8}) {
+      for (const Compression codec : {Compression::kBf16, Compression::kInt8, Compression::kInt4}) {
         for (const size_t count : {9001, 9002, 9004, 9006}) {
           trials.push_back(
               draws.trial(kAllReduce, ReduceOp::kAvg, kDirect, DType::kFloat32, count));

@@ -77,7 +77,8 @@ TEST_CASE("staged compression and halves give the host's bits") {
   on_each_cluster([](const Rank& /*rank*/, const auto& run) {
     for (const Half half : {Half::kBoth, Half::kReduceScatter}) {
       std::vector<Trial> trials;
-      for (const Compression codec : {Compression::kNone, Compression::kFp16, Compression::kInt8}) {
+      for (const Compression codec :
+           {Compression::kNone, Compression::kFp16, Compression::kInt8, Compression::kInt4}) {
         const bool is_exact = codec == Compression::kNone;
         for (const Algorithm algorithm : {kAuto, is_exact ? kRing : kDirect}) {
           const Request request{kAllReduce, ReduceOp::kAvg, algorithm, codec, 0, 0, half};

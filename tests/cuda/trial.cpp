@@ -72,8 +72,8 @@ Bytes TrialRun::lay_out() {
   const Collective collective = trial_.request.collective;
   Random own = seeded(trial_.seed * 64 + rank_.index + 1);
   Random common = seeded(trial_.seed * 64);
-  // With int8, the ranks must agree on where each tensor ends.
-  Random& cuts = trial_.request.compression == Compression::kInt8 ? common : own;
+  // Under a codec with scales, the ranks must agree on where each tensor ends.
+  Random& cuts = has_scales(trial_.request.compression) ? common : own;
   const bool mixes = trial_.layout == Layout::kMixed;
   const auto draw_counts = [&](size_t count) {
     if (trial_.layout == Layout::kLongList) return cut_into_tensors(count, 400, cuts);

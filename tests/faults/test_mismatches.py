@@ -21,6 +21,7 @@ DISAGREEMENTS = [
     ({"algorithm": "ring"}, {"algorithm": "tree"}, "algorithm=tree; .* algorithm=ring"),
     ({}, {"compression": "fp16"}, "compression=fp16; .* compression=none"),
     ({"compression": "int8"}, {"sizes": [300, 700]}, "tensor_sizes"),
+    ({"compression": "int4"}, {"sizes": [300, 700]}, "tensor_sizes"),
     # The culprit only sends; then it is last in the chain, and nobody receives from it.
     ({"collective": "broadcast"}, {"root": CULPRIT}, "root=3; .* root=0"),
     ({"collective": "broadcast", "root": 4, "algorithm": "chain"}, {"sizes": [9]}, "count=9"),

@@ -128,6 +128,7 @@ class Steps:
             "auto": ["--compare"],
             "ring": ["--algorithm", "ring"],
             "int8": ["--compression", "int8"],
+            "int4": ["--compression", "int4"],
         }
         python = self._python if device == "cuda" else [sys.executable]
         command = [*python, "-m", "bucketline", "bench", "all_reduce", "--json"]

@@ -22,7 +22,7 @@ from comm.reference import (
 from pretended_hosts import pretend_hosts
 
 # An error bound for each codec, over the largest magnitude.
-CODECS = {"fp16": 2**-9, "bf16": 2**-6, "int8": 2**-5}
+CODECS = {"fp16": 2**-9, "bf16": 2**-6, "int8": 2**-5, "int4": 2**-3}
 
 
 def _algorithms(device):
@@ -173,7 +173,7 @@ def _on_hosts(hosts, device):
         _every_collective(comm, device, ["hierarchical"])
         _bits_of_the_host(comm, device)
         for codec, dtype in itertools.product(CODECS, [torch.float32, torch.float16]):
-            if dtype.itemsize == 2 and codec != "int8":
+            if dtype.itemsize == 2 and codec in ("fp16", "bf16"):
                 continue
             on_host = [noise(comm.rank, 200_003, dtype), noise(9, 200_003, dtype) / 100]
             on_device = [each.to(device, copy=True) for each in on_host]

@@ -154,6 +154,7 @@ def _train_in_each_way(device, **options):
     ways = [
         {},
         {"compression": "int8"},
+        {"compression": "int4"},
         {"compression": "fp16", "staleness": 1, "warmup_steps": 2},
         {"plan": "asc-wfbp", "lanes": 2},
         {"defers": True},

@@ -112,12 +112,16 @@ def _stale(device):
 
 
 def _an_overflow_leaves_no_trace(device):
-    for staleness in (0, 1):
-        ddp = hooked(Given().to(device), compression="int8", staleness=staleness, warmup_steps=1)
+    for codec, rounding, staleness in [
+        ("int8", 1 / 254, 0),
+        ("int8", 1 / 254, 1),
+        ("int4", 3 / 32, 0),
+    ]:
+        ddp = hooked(Given().to(device), compression=codec, staleness=staleness, warmup_steps=1)
         factor = math.inf if dist.get_rank() == 1 else 1.0
         history = [step(ddp, 1e30, factor) if number == 3 else step(ddp) for number in range(8)]
         assert not history[3 + staleness][0].isfinite().any()
-        assert all(error(each) <= 4 / 254 for each in history[4 + staleness :])
+        assert all(error(each) <= 4 * rounding for each in history[4 + staleness :])
 
 
 @each_device_and_size_or_stand_in

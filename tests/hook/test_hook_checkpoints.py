@@ -23,6 +23,7 @@ CASES = [
     (Mlp, {}, STALE, 2),
     (Mlp, {}, STALE_INT8, 3),
     (Mlp, {}, {"compression": "int8"}, 7),
+    (Mlp, {}, {"compression": "int4"}, 5),
     (Interleaved, {"static_graph": True}, STALE_INT8, 7),
     (ChannelsLast, {"broadcast_buffers": False}, {**STALE, "compression": "bf16"}, 4),
     (Mlp, {"find_unused_parameters": True}, STALE_INT8, 6),

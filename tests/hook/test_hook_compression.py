@@ -25,7 +25,7 @@ from hook.references import Given, error, step
 from ranks import run_ranks
 
 # The error of two roundings, as a share of the largest gradient of any rank.
-BOUNDS = {"fp16": 2 * 2**-11, "bf16": 2 * 2**-8, "int8": 2 / 254}
+BOUNDS = {"fp16": 2 * 2**-11, "bf16": 2 * 2**-8, "int8": 2 / 254, "int4": 2 * 3 / 32}
 
 
 def mean_of(history):
@@ -42,7 +42,7 @@ def _bounds():
         assert all(bound / 50 < error(each) <= bound for each in history)
         assert_same_on_all_ranks(history)
         sent = bucketline.state_of(ddp).report().bytes_per_step
-        assert sent == (730 + 3 * 4 if codec == "int8" else 730 * 2)
+        assert sent == {"int8": 730 + 3 * 4, "int4": 730 // 2 + 3 * 16}.get(codec, 730 * 2)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -54,7 +54,8 @@ def _dtypes():
     expected = train(DistributedDataParallel(seeded(Interleaved)), 3)
     for codec in BOUNDS:
         actual = train(hooked(seeded(Interleaved), compression=codec), 3)
-        torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.002)
+        allowed = 0.03 if codec == "int4" else 0.002
+        torch.testing.assert_close(actual, expected, rtol=0.02, atol=allowed)
 
 
 def test_float64_and_complex_gradients_are_compressed_too():
@@ -66,18 +67,20 @@ def _feedback():
         ddp = hooked(Given(), **options)
         return error(mean_of([step(ddp) for _ in range(40)]))
 
-    assert mean_error(compression="int8") < mean_error(compression="int8", error_feedback=False) / 8
+    for codec in ("int8", "int4"):
+        without = mean_error(compression=codec, error_feedback=False)
+        assert mean_error(compression=codec) < without / 8
     assert mean_error(compression="bf16", error_feedback=True) < mean_error(compression="bf16") / 8
 
 
-def test_error_feedback_cancels_rounding_errors_and_is_the_default_for_int8_alone():
+def test_error_feedback_cancels_rounding_errors_and_is_the_default_for_int8_and_int4():
     run_ranks(3, _feedback)
 
 
 def _follows_scale():
-    for staleness in (0, 1):
+    for codec, staleness in itertools.product(("int8", "int4"), (0, 1)):
         scaler = torch.amp.GradScaler("cpu")
-        options = {"compression": "int8", "deterministic": True, "staleness": staleness}
+        options = {"compression": codec, "deterministic": True, "staleness": staleness}
         plain = hooked(Given(), warmup_steps=1, **options)
         scaled = hooked(Given(), warmup_steps=1, grad_scaler=scaler, **options)
         # Powers of two round alike, so only a residual at the wrong scale could change a bit.
@@ -91,8 +94,8 @@ def test_error_feedback_follows_the_loss_scale():
 
 
 def _not_poisoned():
-    for staleness in (0, 1):
-        ddp = hooked(Given(), compression="int8", staleness=staleness, warmup_steps=1)
+    for codec, staleness in itertools.product(("int8", "int4"), (0, 1)):
+        ddp = hooked(Given(), compression=codec, staleness=staleness, warmup_steps=1)
         history = []
         for number in range(8):
             # One rank has an inf in one parameter, and the other parameter is huge everywhere.
@@ -101,7 +104,7 @@ def _not_poisoned():
             history.append(step(ddp, 1e30 if overflows else 1.0, factor))
         spoilt = 3 + staleness
         assert not history[spoilt][0].isfinite().any()
-        assert all(error(each) <= 2 * BOUNDS["int8"] for each in history[spoilt + 1 :])
+        assert all(error(each) <= 2 * BOUNDS[codec] for each in history[spoilt + 1 :])
 
 
 def test_a_non_finite_step_reaches_every_rank_and_leaves_no_trace():
@@ -110,7 +113,7 @@ def test_a_non_finite_step_reaches_every_rank_and_leaves_no_trace():
 
 def _spike():
     modes = [(hooked, {}), (hooked, {"staleness": 1, "warmup_steps": 2}), (deferring, {})]
-    codecs = [("int8", 1e8), ("bf16", 1e8), ("fp16", 3e4)]
+    codecs = [("int4", 1e8), ("int8", 1e8), ("bf16", 1e8), ("fp16", 3e4)]
     for (make, options), (codec, size) in itertools.product(modes, codecs):
         ddp = make(seeded(Mlp), compression=codec, error_feedback=True, **options)
         optimizer, high = torch.optim.SGD(ddp.parameters(), 0.01), []

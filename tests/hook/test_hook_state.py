@@ -39,7 +39,7 @@ from ranks import run_ranks
         ({"algorithm": "star"}, ValueError, "algorithm must be one of"),
         ({"algorithm": "ring", "compression": "int8"}, ValueError, "needs algorithm"),
         ({"algorithm": "ring", "deterministic": True}, ValueError, "needs deterministic=False"),
-        ({"compression": "int4"}, ValueError, "compression must be one of"),
+        ({"compression": "int3"}, ValueError, "compression must be one of"),
         ({"error_feedback": True}, ValueError, "needs compression"),
         ({"deterministic": "yes"}, TypeError, "True, False or None"),
         ({"staleness": 2}, ValueError, "staleness must be from 0 to 1"),

@@ -1,10 +1,12 @@
 // Every build of the kernels that this processor can run, against plain arithmetic and each other.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <random>
 #include <vector>
 
@@ -121,6 +123,95 @@ TEST_CASE("int8 cells keep their bound in all builds") {
       REQUIRE_MESSAGE(cell == first, build->instruction_set);
       for (size_t i = 0; i < kCellElements; ++i) {
         REQUIRE(std::abs(decoded[i] - values[i]) <= largest / 253.9F + 0x1p-142F);
+      }
+    }
+  }
+}
+
+using CellValues = std::array<float, kCellElements>;
+constexpr size_t kSubcell = 32;
+
+struct Int4Trip {
+  Bytes cell = Bytes(cell_bytes(Compression::kInt4), std::byte{42});
+  CellValues decoded{};
+};
+
+// Encodes and decodes with every build, and requires the same bits from all.
+Int4Trip through_int4(const CellValues& values) {
+  std::vector<Int4Trip> trips;
+  for (const Kernels* build : builds()) {
+    Int4Trip& trip = trips.emplace_back();
+    build->encode(Compression::kInt4, values.data(), 1, trip.cell.data());
+    build->decode(Compression::kInt4, trip.cell.data(), 1, trip.decoded.data());
+    using Bits = std::array<uint32_t, kCellElements>;
+    const bool is_same = trip.cell == trips[0].cell &&
+                         std::bit_cast<Bits>(trip.decoded) == std::bit_cast<Bits>(trips[0].decoded);
+    REQUIRE_MESSAGE(is_same, build->instruction_set);
+  }
+  return trips[0];
+}
+
+TEST_CASE("int4 takes the nearest of its 16 levels") {
+  std::vector<double> levels = {0, 1};
+  for (const double numerator : {9, 20, 33, 48, 65, 84, 105}) {
+    levels.insert(levels.end(), {numerator / 128, -numerator / 112});
+  }
+  for (const float scale : {3.0F, -0.375F}) {
+    for (int step = -4999; step < 5000; ++step) {
+      const double ratio = (step + 0.37) / 5000;
+      const size_t at = 1 + (step + 5000) % (kCellElements - 1);
+      CellValues values{};
+      values[at ^ 1U] = scale;
+      values[at] = static_cast<float>(ratio * scale);
+      const double nearest =
+          std::ranges::min(levels, {}, [&](double level) { return std::abs(level - ratio); });
+      const CellValues decoded = through_int4(values).decoded;
+      REQUIRE(std::abs(decoded[at] / scale - nearest) < 1e-6);
+      REQUIRE(decoded[at ^ 1U] == scale);
+    }
+  }
+}
+
+TEST_CASE("int4 keeps its bound at every magnitude and does not round its own values again") {
+  std::mt19937 random = seeded(1);
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  for (int exponent = -149; exponent <= 128; ++exponent) {
+    CellValues values{};
+    for (size_t i = 0; i < kCellElements; ++i) {
+      // Each subcell is far smaller than the one before, and a fifth of the values are zero.
+      const int own_exponent = exponent - static_cast<int>(i / kSubcell) * 9;
+      values[i] = random() % 5 == 0 ? 0 : std::ldexp(uniform(random) * 0.999F, own_exponent);
+    }
+    values[1] = -values[0];
+    if (exponent == 128) values[2] = -(values[3] = std::numeric_limits<float>::max());
+    const Int4Trip trip = through_int4(values);
+    for (size_t first = 0; first < kCellElements; first += kSubcell) {
+      double largest = 0;
+      for (size_t i = first; i < first + kSubcell; ++i) {
+        largest = std::max<double>(largest, std::abs(values[i]));
+      }
+      for (size_t i = first; i < first + kSubcell; ++i) {
+        const double error = std::abs(double{trip.decoded[i]} - values[i]);
+        REQUIRE(error <= (values[i] == 0 ? 0 : largest * 3.00001 / 32 + 0x1p-133));
+        REQUIRE(std::abs(trip.decoded[i]) <= largest);
+      }
+    }
+    REQUIRE(through_int4(trip.decoded).cell == trip.cell);
+  }
+}
+
+TEST_CASE("int4 encodes zeros as zero bytes and an inf or a NaN as a subcell of NaN") {
+  CellValues values{};
+  values[7] = -0.0F;
+  REQUIRE(through_int4(values).cell == Bytes(cell_bytes(Compression::kInt4)));
+
+  for (const uint32_t bits : {0x7f800000U, 0xff800000U, 0x7f800001U, 0xffffffffU}) {
+    for (size_t at = 0; at < kCellElements; ++at) {
+      values.fill(1);
+      values[at] = std::bit_cast<float>(bits);
+      const CellValues decoded = through_int4(values).decoded;
+      for (size_t i = 0; i < kCellElements; ++i) {
+        REQUIRE((i / kSubcell == at / kSubcell ? std::isnan(decoded[i]) : decoded[i] == 1));
       }
     }
   }

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "call/codec_format.h"
 #include "threads_as_ranks.h"
 #include "transport/shm/shm_channel.h"
 
@@ -78,12 +79,13 @@ class Trial {
     }
     if (request.collective == Collective::kAllReduce && below(shared, 2) == 0) {
       request.algorithm = Algorithm::kAuto;
-      request.compression = static_cast<Compression>(1 + below(shared, 3));
+      request.compression =
+          static_cast<Compression>(1 + below(shared, kCompressionNames.size() - 1));
     }
     const bool sharded = is_sharded(request.collective);
     const size_t whole = share_ * size + (sharded ? 0 : below(shared, size));
     const bool gathers = request.collective == Collective::kAllGather;
-    std::mt19937& cuts = request.compression == Compression::kInt8 ? shared : own;
+    std::mt19937& cuts = has_scales(request.compression) ? shared : own;
     output_ = std::make_unique<Scattered>(sharded && !gathers ? share_ : whole, cuts, call.output);
     if (sharded) shards_ = std::make_unique<Scattered>(gathers ? share_ : whole, own, call.shards);
     const Scattered& input = sharded ? *shards_ : *output_;
@@ -92,8 +94,8 @@ class Trial {
 
   void verify() const {
     const Request& request = operation->call.request;
-    const float tolerance =
-        request.compression == Compression::kNone ? 0 : 0.3F * static_cast<float>(size_);
+    // Each input is rounded, and so is their sum. No input is above 30.
+    const double tolerance = 2.1 * 30 * size_ * format_of(request.compression).rounding;
     for (size_t i = 0; i < output_->size(); ++i) {
       if (std::abs((*output_)[i] - expected(request, i)) <= tolerance) continue;
       FAIL(text(name(request.collective), " by ", name(request.algorithm), " on ", size_,

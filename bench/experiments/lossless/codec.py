@@ -27,7 +27,7 @@ _ZEROS = "Zeros"
 Peer = tuple[Callable[[Any], Any], Callable[[Any], Any], int]
 
 
-def _gradients(model: pretrained.Pretrained, ranks: int = 1) -> torch.Tensor:
+def gradients_of(model: pretrained.Pretrained, ranks: int = 1) -> torch.Tensor:
     """Without the embeddings, whose zeros would flatter the speed."""
     trainee = model.fetched()(0)
     for _ in range(ranks):
@@ -38,13 +38,13 @@ def _gradients(model: pretrained.Pretrained, ranks: int = 1) -> torch.Tensor:
 
 def _samples() -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each says whether the target holds for it."""
-    yield "MiniLM, float32", _gradients(pretrained.MINILM), True
-    autocast = _gradients(pretrained.MINILM_AUTOCAST)
+    yield "MiniLM, float32", gradients_of(pretrained.MINILM), True
+    autocast = gradients_of(pretrained.MINILM_AUTOCAST)
     yield "MiniLM, autocast", autocast, True
     yield "MiniLM, bfloat16", autocast.bfloat16(), True
     yield "MiniLM, float16", (autocast * 1024).half(), False
-    yield "resnet-50, autocast", _gradients(pretrained.RESNET_AUTOCAST), True
-    yield "MiniLM, autocast, sum of 4", _gradients(pretrained.MINILM_AUTOCAST, 4), False
+    yield "resnet-50, autocast", gradients_of(pretrained.RESNET_AUTOCAST), True
+    yield "MiniLM, autocast, sum of 4", gradients_of(pretrained.MINILM_AUTOCAST, 4), False
     yield _ZEROS, torch.zeros(MIB), False
 
 
@@ -73,22 +73,23 @@ def _time_peer(peer: Peer, data: bytes) -> list[float]:
     return [size / sum(map(len, packed)), *(size / each / 1e9 for each in seconds)]
 
 
-def _time_builds(data: bytes, float_bytes: int) -> dict[str, list[float]]:
+def time_builds(data: bytes, codec: str) -> dict[str, list[float]]:
+    """The figures of bench/native/codec_speed.cpp by build. `codec` is its second argument."""
+    if not _PROGRAM.exists():
+        raise UnavailableError(f"{_PROGRAM.name} is not built; `make bench` builds it")
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(data * -(-_LEAST_BYTES // len(data)))
-        printed = subprocess.check_output([_PROGRAM, file.name, str(float_bytes)], text=True)
+        printed = subprocess.check_output([_PROGRAM, file.name, codec], text=True)
     lines = map(str.split, printed.splitlines())
     return {build: list(map(float, figures)) for build, *figures in lines}
 
 
 def speed(run: Run) -> None:
-    if not _PROGRAM.exists():
-        raise UnavailableError(f"{_PROGRAM.name} is not built; `make bench` builds it")
     rows: list[Row] = []
     slowest, zeros = [], []
     for name, values, has_target in _samples():
         data = values.view(torch.uint8).numpy().tobytes()
-        builds = _time_builds(data, values.element_size())
+        builds = time_builds(data, str(values.element_size()))
         _, *rates, reading = builds.get("avx2", builds["portable"])
         slowest += rates if has_target else []
         zeros += [rate / reading for rate in rates] if name == _ZEROS else []

@@ -2,6 +2,7 @@
 // one pass. A warp takes a few cells of one tensor. The arithmetic is that of the host's codecs.
 #include <algorithm>
 
+#include "call/int4_format.h"
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/kernels.h"
 #include "cuda/kernels/vectors.cuh"
@@ -14,6 +15,13 @@ constexpr unsigned kWarps = kThreads / kWarpThreads;
 constexpr int kCellsPerWarp = 2;
 constexpr int kPerCell = kCellElements / kWarpThreads;  // one thread's elements
 constexpr unsigned kInfinityBits = 0x7f800000;
+
+// What a message is made of: 16-bit floats, int8_t, or these.
+using Int4Cell = int4_format::Cell;
+template <typename Wire>
+constexpr bool kIsInt4 = std::is_same_v<Wire, Int4Cell>;
+// With slices of width 1, a thread holds one element of each subcell, and so one word of codes.
+static_assert(int4_format::kSubcellElements == kWarpThreads);
 
 struct Batch {
   CodecStep step;
@@ -90,6 +98,25 @@ __device__ __forceinline__ size_t scales_offset(size_t cells, int64_t first) {
 }
 
 template <typename Wire, typename Part>
+  requires kIsInt4<Wire>
+__device__ __forceinline__ auto decode(const std::byte* message, size_t /*cells*/, Part part) {
+  const auto* from = reinterpret_cast<const Int4Cell*>(message) + part.first / kCellElements;
+  typename Part::Values values;
+#pragma unroll
+  for (int cell = 0; cell < Part::kCellCount; ++cell) {
+    const uint32_t codes = from[cell].codes[threadIdx.x % kWarpThreads];
+#pragma unroll
+    for (int i = 0; i < kPerCell; ++i) {
+      const float level = int4_format::level_of(codes >> (i * int4_format::kCodeBits) & 15U);
+      values.at[cell * kPerCell + i] =
+          level * same_bits<float>(uint32_t{from[cell].scales[i]} << 16U);
+    }
+  }
+  return values;
+}
+
+template <typename Wire, typename Part>
+  requires(!kIsInt4<Wire>)
 __device__ __forceinline__ auto decode(const std::byte* message, size_t cells, Part part) {
   auto values = part.template load<Wire>(message);
   if constexpr (std::is_same_v<Wire, int8_t>) {
@@ -148,8 +175,36 @@ __device__ __forceinline__ auto waiting(const std::byte* residual, unsigned used
   return values;
 }
 
-// Returns what the receivers will decode.
+// Both forms return what the receivers will decode.
 template <typename Wire, typename Part, typename Values>
+  requires kIsInt4<Wire>
+__device__ __forceinline__ Values encode(Values values, std::byte* message, size_t /*cells*/,
+                                         Part part) {
+  auto* to = reinterpret_cast<Int4Cell*>(message) + part.first / kCellElements;
+  const unsigned thread = threadIdx.x % kWarpThreads;
+#pragma unroll
+  for (int cell = 0; cell < Part::kCellCount; ++cell) {
+    uint32_t codes = 0;
+    uint32_t own_scale = 0;  // thread i writes that of subcell i
+#pragma unroll
+    for (unsigned i = 0; i < kPerCell; ++i) {
+      float& value = values.at[cell * kPerCell + i];
+      const uint32_t key = int4_format::sort_key(same_bits<uint32_t>(value));
+      const uint32_t bits = int4_format::scale_bits(largest_in_warp(key));
+      const auto scale = same_bits<float>(bits);
+      const uint32_t code = bits == 0 ? 0 : int4_format::code_of(value / scale);
+      codes |= code << (i * int4_format::kCodeBits);
+      if (thread == i) own_scale = bits;
+      value = int4_format::level_of(code) * scale;
+    }
+    if (thread < kPerCell) to[cell].scales[thread] = static_cast<uint16_t>(own_scale >> 16U);
+    to[cell].codes[thread] = codes;
+  }
+  return values;
+}
+
+template <typename Wire, typename Part, typename Values>
+  requires(!kIsInt4<Wire>)
 __device__ __forceinline__ Values encode(Values values, std::byte* message, size_t cells,
                                          Part part) {
   Elements<Wire, Part::kCount> encoded;
@@ -249,11 +304,12 @@ __global__ void __launch_bounds__(kThreads) code_cells(const __grid_constant__ B
   int64_t first = (warp - batch.first_warps[index]) * (kCellsPerWarp * kCell) - start % kCell;
   const int64_t end = first + kCellsPerWarp * kCell;
 
+  constexpr int kWidth = kIsInt4<Wire> ? 1 : kVectorBytes / sizeof(T);
   const auto is_aligned = [&](const std::byte* array) {
-    return array == nullptr || (skew_of(array) + first * sizeof(T)) % kVectorBytes == 0;
+    return array == nullptr || (skew_of(array) + first * sizeof(T)) % (kWidth * sizeof(T)) == 0;
   };
   if (first >= 0 && end <= count && is_aligned(segment.tensor) && is_aligned(segment.residual)) {
-    using Whole = Slice<kCellsPerWarp, kVectorBytes / sizeof(T), false>;
+    using Whole = Slice<kCellsPerWarp, kWidth, false>;
     return code<T, Wire>(batch.step, segment, Whole{first}, Whole{start + first});
   }
 #pragma unroll 1
@@ -261,8 +317,8 @@ __global__ void __launch_bounds__(kThreads) code_cells(const __grid_constant__ B
     using Cut = Slice<1, 1, true>;
     const Cut in_tensor{first, static_cast<int>(first < 0 ? -first : 0),
                         static_cast<int>(count - first < kCell ? count - first : kCell)};
-    // An int8 cell is one tensor's, padding and all. Other cells may be shared with a neighbour.
-    const Cut in_message = std::is_same_v<Wire, int8_t>
+    // A cell with scales is one tensor's, padding and all. Others may be shared with a neighbour.
+    const Cut in_message = std::is_same_v<Wire, int8_t> || kIsInt4<Wire>
                                ? Cut{start + first}
                                : Cut{start + first, in_tensor.begin, in_tensor.end};
     code<T, Wire>(batch.step, segment, in_tensor, in_message);
@@ -276,6 +332,7 @@ auto kernel_for(Compression compression, DType dtype) {
       if (compression == Compression::kFp16) return &code_cells<T, __half>;
       if (compression == Compression::kBf16) return &code_cells<T, __nv_bfloat16>;
     }
+    if (compression == Compression::kInt4) return &code_cells<T, Int4Cell>;
     return &code_cells<T, int8_t>;
   });
 }
@@ -300,7 +357,8 @@ void run_codec(const CodecStep& step, std::span<const Segment> segments, cudaStr
 }
 
 void preload_codec() {
-  for (const auto compression : {Compression::kFp16, Compression::kBf16, Compression::kInt8}) {
+  for (const auto compression :
+       {Compression::kFp16, Compression::kBf16, Compression::kInt8, Compression::kInt4}) {
     for (const DType dtype : kRealFloats) load_kernel(kernel_for(compression, dtype));
   }
 }

@@ -91,7 +91,7 @@ inline constexpr size_t kSegmentsPerLaunch = 96;
 // to what is left of the residual. With `stores` it writes the value to the tensors.
 //
 // An int8 message holds the elements of all its cells and then their scales, which keeps the
-// elements aligned.
+// elements aligned. An int4 message is a row of cells, as on the host.
 struct CodecStep {
   Compression compression = Compression::kInt8;
   DType dtype = DType::kFloat32;

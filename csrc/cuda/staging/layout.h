@@ -9,7 +9,7 @@ namespace bucketline::cuda {
 
 // One share's part of a piece, in bytes.
 struct Stretch {
-  size_t start = 0;  // in the call's vector, which with int8 is padded to whole cells
+  size_t start = 0;  // in the call's vector, which a codec with scales pads to whole cells
   size_t bytes = 0;
   size_t place = 0;  // in the slot
   size_t room = 0;   // there; what exceeds `bytes` is padding

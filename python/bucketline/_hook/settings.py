@@ -40,6 +40,8 @@ class Settings:
         algorithm = _options.check_choice("algorithm", given["algorithm"], _options.ALGORITHMS)
         compression = _options.check_compression(given["compression"], algorithm)
         error_feedback = _check_flag("error_feedback", given["error_feedback"])
+        if error_feedback is None:
+            error_feedback = compression in ("int8", "int4")
         if error_feedback and compression is None:
             raise ValueError("error_feedback=True needs compression: an exact sum leaves no error")
         scaler = given["grad_scaler"]
@@ -51,7 +53,7 @@ class Settings:
             algorithm=algorithm,
             compression=compression,
             lossless=_options.check_lossless(given["lossless"]),
-            error_feedback=compression == "int8" if error_feedback is None else error_feedback,
+            error_feedback=error_feedback,
             staleness=_options.check_integer("staleness", given["staleness"], 0, 1),
             warmup_steps=_options.check_integer("warmup_steps", given["warmup_steps"], 0),
             grad_scaler=scaler,

@@ -10,9 +10,9 @@ _Size = TypeVar("_Size", int, Floats)
 
 # Seconds of encoding and decoding for a byte of float32, with the hook's default error feedback.
 # They are rounded measurements.
-_ON_CPU = {"fp16": 0.35e-9, "bf16": 0.35e-9, "int8": 0.95e-9}
+_ON_CPU = {"fp16": 0.35e-9, "bf16": 0.35e-9, "int8": 0.95e-9, "int4": 1.2e-9}
 # A GPU is taken to be bound by its memory, and so to need the time of this many copies.
-_COPIES_ON_GPU = {"fp16": 4, "bf16": 4, "int8": 8}
+_COPIES_ON_GPU = {"fp16": 4, "bf16": 4, "int8": 8, "int4": 8}
 # The processor's own time for a byte that it sends. A slower link leaves it time to encode.
 _MOST_SENDING_PER_BYTE = 1e-9
 
@@ -23,7 +23,7 @@ def encoded_bytes(size: _Size, dtype: str, compression: str | None) -> _Size:
         return size
     numbers = -(-size // NUMBER_BYTES[dtype])
     codec, cells = _core.CODECS[compression], -(-numbers // _core.CELL_ELEMENTS)
-    return numbers * codec.element_bytes + cells * codec.scale_bytes
+    return numbers * codec.element_bits // 8 + cells * codec.scale_bytes
 
 
 def shrinkage(compression: str | None, dtype: str = "float32") -> float:

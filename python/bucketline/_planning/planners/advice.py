@@ -17,7 +17,7 @@ WORTH_IT = 1.05
 _AS_GOOD = 1.01
 # Those worth suggesting. The last is the one that `bucketline.wrap` uses on CPUs.
 FINER_CAPS_MB = (16, 4, 1, 0.25)
-_ROUNDING = {None: 0, "fp16": 1, "bf16": 1, "int8": 2}
+_ROUNDING = {None: 0, "fp16": 1, "bf16": 1, "int8": 2, "int4": 3}
 
 
 class Options(NamedTuple):

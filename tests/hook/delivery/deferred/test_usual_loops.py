@@ -197,7 +197,7 @@ def test_join():
 
 def _like_the_plain_hook(hosts):
     pretend_hosts(hosts)
-    for compression in (None, "bf16", "int8"):
+    for compression in (None, "bf16", "int8", "int4"):
         options = {"compression": compression, "deterministic": True}
         plain, ours = hooked(seeded(Tied), **options), deferring(seeded(Tied), **options)
         for run in (_unclipped, usual_loop):
