@@ -1,17 +1,24 @@
 """Tells torch.distributed the name "bucketline". Every `import torch` runs this.
 
 An exception here would break that import. So it stands outside the package, which a user's own
-bucketline.py can shadow, and loads nothing until a group is made.
+bucketline.py can shadow, and loads nothing until a group is made. Only under `bucketline run` does
+it load more.
 """
 
+import os
 import sys
 import warnings
 from typing import Any
 
 _NAME = "bucketline"
+RUN_VARIABLE = "_BUCKETLINE_RUN"
 
 
 def register() -> None:
+    if RUN_VARIABLE in os.environ:
+        from bucketline._run import wrap_constructor
+
+        wrap_constructor()
     try:
         dist = sys.modules["torch.distributed"]
         if not dist.is_available() or _NAME in dist.Backend.backend_list:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketline
-from bucketline._cli import main, make_parser
+from bucketline._cli import _Parser, main, make_parser
+from bucketline._cli.run import _parse
 from cli.command import run_command
 from manual import PAGES, ROOT, samples
 from ranks import run_ranks
@@ -62,6 +63,9 @@ def _commands_in_the_manual():
 @pytest.mark.parametrize("line", _commands_in_the_manual())
 def test_commands_run(line):
     """A benchmark is cut short, and starts its own ranks in place of torchrun's."""
+    if line.startswith("run "):  # the scripts are the reader's
+        assert "train" in " ".join(_parse(shlex.split(line)[1:], _Parser)[1][:2])
+        return
     if "--device cuda" in line and not torch.cuda.is_available():
         make_parser().parse_args(shlex.split(line))
         pytest.skip("it needs a GPU")

@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Beside torch. The package is installed without its dependencies.
 NEEDED = ("numpy", "msgspec", "charset-normalizer")
 FRAMEWORKS = ("lightning", "transformers", "accelerate")
-USERS_OF_TORCH = ("hook", "comm", "backend", "tracing", "integrations")
+USERS_OF_TORCH = ("hook", "comm", "backend", "tracing", "integrations", "cli/test_run_command.py")
 USERS_OF_DEPENDENCIES = (
     "integrations",
     "planning/formats",

@@ -1,7 +1,8 @@
 """The `bucketline` command.
 
 Each command is a module with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is
-its help: a summary line, then examples. None imports torch before it runs.
+its help: a summary line, then examples. None imports torch before it runs. `run` differs, since the
+user's script owns the process: it parses its own flags, and nothing here handles its errors.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import bucketline
-from bucketline._cli import progress
+from bucketline._cli import progress, run
 
 _COMMANDS = ("bench", "simulate", "info")
 _EXAMPLES = """examples:
@@ -42,6 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=bucketline.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("run", help=run.SUMMARY)
     for name in _COMMANDS:
         module = importlib.import_module(f"bucketline._cli.{name}")
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
@@ -53,7 +55,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:
+        run.main(words[1:], _Parser)
+        return 0
+    arguments = make_parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:

@@ -1,4 +1,4 @@
-"""Bucketline for Lightning: `Trainer(strategy=BucketlineStrategy())`."""
+"""Bucketline for Lightning. Importing this registers `Trainer(strategy="bucketline")`."""
 
 import contextlib
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketline._hook import HookState, attach, without_ddp
@@ -116,6 +116,9 @@ class BucketlineStrategy(DDPStrategy):
     def _own_file(self, checkpoint_path: str | Path) -> str:
         """Where a rank leaves its state if it cannot count on reaching rank 0."""
         return f"{checkpoint_path}.bucketline_{self.global_rank}"
+
+
+StrategyRegistry.register("bucketline", BucketlineStrategy, "DDP with Bucketline's comm hook")
 
 
 def _gather(own: dict[str, Any]) -> list[dict[str, Any]]:
