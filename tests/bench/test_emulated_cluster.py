@@ -24,11 +24,11 @@ def probe(cluster, *arguments):
 
 
 def namespaces_in_use():
-    """The path of each, by its name."""
+    """By its name, the path of each under its first process, which outlives the others."""
     found = {}
     for link in Path("/proc").glob("[0-9]*/ns/net"):
         try:
-            found[str(link.readlink())] = link
+            found.setdefault(str(link.readlink()), link)
         except OSError:
             continue  # the process has just ended
     return found
