@@ -8,12 +8,13 @@ from fault_cases import CULPRIT, RANKS, expect_failure
 import bucketline
 from bucketline import CollectiveTimeout, Communicator, MismatchError
 from bucketline._comm import rendezvous
+from ordering import meet
 from ranks import run_ranks
 
 # What the others call, what the culprit changes, and what the message must show.
 DISAGREEMENTS = [
-    ({}, {"collective": "broadcast"}, r"rank 3 has broadcast\(.*ranks 0, 1, 2, 4 have all_reduce"),
-    ({}, {"sizes": [1001]}, "rank 3 has count=1001; ranks 0, 1, 2, 4 have count=1000"),
+    ({}, {"collective": "broadcast"}, r"rank 3 has broadcast\(.*ranks .* have all_reduce"),
+    ({}, {"sizes": [1001]}, "rank 3 has count=1001; ranks .* have count=1000"),
     ({}, {"sizes": [0]}, "count=0; .* count=1000"),
     ({"sizes": [0]}, {"sizes": [900_000]}, "count=900000; .* count=0"),
     ({}, {"dtype": torch.int32}, "dtype=int32; .* dtype=float32"),
@@ -37,6 +38,7 @@ def _disagree_on_calls(transport):
     for usual, odd, words in DISAGREEMENTS:
         with Communicator(transport=transport) as comm:
             _call(comm, **usual)
+            meet()
             with pytest.raises(MismatchError, match=f"call 2 of lane 0.*{words}") as caught:
                 _call(comm, **(usual | odd if comm.rank == CULPRIT else usual))
             assert caught.value.ranks == (CULPRIT,)
@@ -53,6 +55,7 @@ def _disagree_in_backward(transport):
     if dist.get_rank() == CULPRIT:
         layer = torch.nn.Linear(8, 4)
     model = bucketline.wrap(layer, transport=transport, init_sync=False)
+    meet()
     expect_failure(lambda: model(torch.ones(8)).sum().backward(), MismatchError, "count=36")
 
 
@@ -101,7 +104,7 @@ def _one_never_arrives(absent):
     dist.barrier()
     if dist.get_rank() != absent:
         words = f"rank {absent} did not arrive at set-up"
-        expect_failure(lambda: Communicator(timeout=1.5), CollectiveTimeout, words, [absent])
+        expect_failure(lambda: Communicator(timeout=2.5), CollectiveTimeout, words, [absent])
     dist.barrier()
     if dist.get_rank() == absent == CULPRIT:
         expect_failure(

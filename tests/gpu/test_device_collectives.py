@@ -19,6 +19,7 @@ from comm.reference import (
     reduced,
     whole_numbers,
 )
+from ordering import meet
 from pretended_hosts import pretend_hosts
 
 # An error bound for each codec, over the largest magnitude.
@@ -152,6 +153,8 @@ def _mismatch(device):
     with Communicator(timeout=60) as comm:
         tensor = torch.ones(1000, device=device)
         comm.all_reduce(tensor)
+        comm.barrier()
+        meet()
         with pytest.raises(MismatchError, match="rank 1 has"):
             # The kernels are launched and wait for each other, until the watchdog aborts them.
             (comm.broadcast if comm.rank == 1 else comm.all_reduce)(tensor)
