@@ -189,7 +189,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--plan", default="auto", help="a plan's name, or a saved profile")
-    parser.add_argument("--compression", choices=("fp16", "bf16", "int8"))
+    parser.add_argument("--compression", choices=("fp16", "bf16", "int8", "int4"))
     parser.add_argument("--staleness", type=int, choices=(0, 1), default=0)
     parser.add_argument(
         "--overlap-forward", action="store_true", help="send into the next forward pass too"

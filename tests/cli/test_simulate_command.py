@@ -147,7 +147,7 @@ def test_a_faster_device(simulate):
         ("--gbit 2.5", "yes", "model, overlap_forward=True"),
         ("--gbit 0.2 --ranks 8 --ranks-per-host 4", "yes", "model"),
         ("--gbit 8", "as-tuned-ddp", "model"),
-        ("--gbit 0.1", "with-changed-gradients", 'model, compression="int8"'),
+        ("--gbit 0.1", "with-changed-gradients", 'model, overlap_forward=True, compression="int4"'),
         ("--network NVLink", "no", None),
         ("--network NVLink --compression int8", "no", None),
         ("--ranks 1", "no", None),

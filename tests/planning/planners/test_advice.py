@@ -45,6 +45,7 @@ def test_what_the_plan_lacks_is_offered():
         {
             'compression="fp16"': 7 + 8,
             'compression="int8"': 7 + 260 / 64,
+            'compression="int4"': 7 + 144 / 64,
             "staleness=1": 16,
             'compression="fp16", staleness=1': 8,
             'compression="int8", staleness=1': 7,

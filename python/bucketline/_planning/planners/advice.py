@@ -18,6 +18,7 @@ _AS_GOOD = 1.01
 # Those worth suggesting. The last is the one that `bucketline.wrap` uses on CPUs.
 FINER_CAPS_MB = (16, 4, 1, 0.25)
 _ROUNDING = {None: 0, "fp16": 1, "bf16": 1, "int8": 2, "int4": 3}
+_SUGGESTED_CODECS = ("fp16", "int8", "int4")
 
 
 class Options(NamedTuple):
@@ -119,7 +120,7 @@ class Advisor:
         # Without curves, sending exact gradients would look free.
         codecs = [None, now.compression] if self.network.curves else [now.compression]
         if now.algorithm in COMPRESSING_ALGORITHMS:
-            codecs += [c for c in ("fp16", "int8") if _ROUNDING[c] > _ROUNDING[now.compression]]
+            codecs += [c for c in _SUGGESTED_CODECS if _ROUNDING[c] > _ROUNDING[now.compression]]
         timings = [(now.overlap_forward, 0), (True, 0), (False, 1)]
         combined = (
             now._replace(overlap_forward=overlap, staleness=staleness, compression=codec)
