@@ -29,6 +29,7 @@ _SWITCH_VARIABLE = "BENCH_CLUSTER_SWITCH"
 _HOST_VARIABLE = "GROUP_RANK"
 _SUBNET = "10.77.0"
 _MAX_RANKS = 250
+_BURST_KIB = 128
 
 
 class UnavailableError(RuntimeError):
@@ -40,13 +41,18 @@ class Cluster:
 
     The ranks of a host share its link, and can share memory.
     `gbit` is each link's rate in each direction, headers included; None leaves it unlimited.
+    A link that was idle lets `burst_kib` through at once. Fast links need a large burst.
 
     `delay_ms` is added to every packet's way from one host to another. The program that adds it
     counts in whole milliseconds, and two cores carry about 200 Mbit/s a link through it.
     """
 
     def __init__(
-        self, ranks: int | Sequence[int], gbit: float | None = None, delay_ms: int = 0
+        self,
+        ranks: int | Sequence[int],
+        gbit: float | None = None,
+        delay_ms: int = 0,
+        burst_kib: int = _BURST_KIB,
     ) -> None:
         self.ranks = ranks if isinstance(ranks, int) else sum(ranks)
         if not 1 <= self.ranks <= _MAX_RANKS:
@@ -56,8 +62,8 @@ class Cluster:
             raise ValueError(f"every host needs a rank; got {list(self.shape)}")
         if delay_ms < 0 or delay_ms != int(delay_ms):
             raise ValueError(f"the delay must be a whole number of milliseconds; got {delay_ms}")
-        _shaping(gbit)
-        self._gbit, self._delay_ms = gbit, delay_ms
+        _shaping(gbit, burst_kib)
+        self._gbit, self._delay_ms, self._burst_kib = gbit, delay_ms, burst_kib
         self._resources = contextlib.ExitStack()
         self._hosts: list[int] = []
         self._switch = 0
@@ -83,7 +89,7 @@ class Cluster:
 
     def set_rate(self, gbit: float | None) -> None:
         for number, host in enumerate(self._hosts):
-            _limit_link(host, self._switch, number, gbit)
+            _limit_link(host, self._switch, number, gbit, self._burst_kib)
 
     def cap_flows(self, gbit: float) -> None:
         """Limits each TCP connection between two hosts, as clouds do, until the next set_rate()."""
@@ -251,18 +257,20 @@ def set_own_port(*, is_connected: bool) -> None:
     _configure(switch, "ip", f"link set port{number} {bridge}")
 
 
-def _limit_link(host: int, switch: int, number: int, gbit: float | None) -> None:
+def _limit_link(
+    host: int, switch: int, number: int, gbit: float | None, burst_kib: int = _BURST_KIB
+) -> None:
     for namespace, device in ((host, "eth0"), (switch, f"port{number}")):
-        _configure(namespace, "tc", f"qdisc replace dev {device} root {_shaping(gbit)}")
+        _configure(namespace, "tc", f"qdisc replace dev {device} root {_shaping(gbit, burst_kib)}")
 
 
-def _shaping(gbit: float | None) -> str:
+def _shaping(gbit: float | None, burst_kib: int) -> str:
     if gbit is None:
         return "noqueue"
     if not 1e-4 <= gbit <= 1000:
         raise ValueError(f"the rate must be from 0.0001 to 1000 Gbit/s; got {gbit}")
     # The queue is long enough for TCP never to lose a packet in it.
-    return f"tbf rate {round(gbit * 1e9)}bit burst 128k limit 64m"
+    return f"tbf rate {round(gbit * 1e9)}bit burst {burst_kib}k limit 64m"
 
 
 def _configure(namespace: int, tool: str, *commands: str) -> None:
