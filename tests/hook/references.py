@@ -7,10 +7,18 @@ from torch import nn
 from hook.harness import assert_close, gradients, loss_of, seeded, sgd, weights
 
 
-def delayed(make_model, steps, fill, loss=loss_of, skipped=(), active=None):
-    """The gradients that each step applies, then the weights. Step `fill` applies none."""
+def delayed(
+    make_model, steps, fill, loss=loss_of, skipped=(), active=None, gain=2.83, make_optimizer=sgd
+):
+    """The gradients that each step applies, then the weights. Step `fill` applies none.
+
+    `gain` is the correction's, for all parameters or for each.
+    """
     model, history, pending = seeded(make_model), [], None
-    optimizer = sgd(model)
+    optimizer = make_optimizer(model)
+    true = weights(model)
+    offsets = [0] * len(true)
+    gains = gain if isinstance(gain, list) else [gain] * len(true)
     for step in range(steps):
         if step in skipped:
             continue
@@ -22,8 +30,24 @@ def delayed(make_model, steps, fill, loss=loss_of, skipped=(), active=None):
             for parameter, gradient in zip(model.parameters(), applied, strict=True):
                 parameter.grad = gradient
         history.append(gradients(model))
+        if step <= fill or len(ranks) < dist.get_world_size():
+            optimizer.step()
+            true, offsets = weights(model), [0] * len(true)
+            continue
+        _set_weights(model, true)
         optimizer.step()
+        before, true = true, weights(model)
+        offsets = [
+            factor * (new - old) - 0.8 * offset
+            for factor, new, old, offset in zip(gains, true, before, offsets, strict=True)
+        ]
+        _set_weights(model, map(torch.add, true, offsets))
     return [*history, weights(model)]
+
+
+def _set_weights(model, values):
+    for parameter, value in zip(model.parameters(), values, strict=True):
+        parameter.detach().copy_(value)
 
 
 def assert_delayed(actual, expected, fill):

@@ -98,6 +98,8 @@ def _sample(version):
         with pytest.warns(UserWarning, match="state of rank 0 of 2, so its error feedback starts"):
             state.load_state_dict(saved)
         assert state.state_dict()["residuals"] == {}
+    assert_identical(state.state_dict()["offsets"], saved.get("offsets", {}))
+    assert len(state.state_dict()["offsets"]) == (6 if version == 3 else 0)
     train(ddp, 1)
     assert_identical(
         {name: each.grad for name, each in ddp.module.named_parameters()}, saved["pending"]
@@ -105,7 +107,7 @@ def _sample(version):
     assert state.report().steps == 5
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_state_saved_by_each_version_still_loads(version):
     """Each sample is rank 0's of 2, after 4 steps of Mlp with staleness and int8."""
     run_ranks(2, _sample, version)
@@ -114,7 +116,7 @@ def test_a_state_saved_by_each_version_still_loads(version):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "has version 3, and this Bucketline reads up to version 2"),
+        ({"version": 4}, "has version 4, and this Bucketline reads up to version 3"),
         ({"format": None}, "not from HookState.state_dict"),
         ({"version": 2, "whole": {}}, "no valid 'whole'"),
         ({"steps": -1}, r"damaged: .* >= 0 - at `\$.steps`"),

@@ -22,8 +22,8 @@ MODES = [
     ({"compression": "bf16"}, 0),
     ({"compression": "int8"}, 1),
     ({"compression": "fp16", "error_feedback": True}, 1),
-    (STALE, 2),
-    ({**STALE, "compression": "int8"}, 3),
+    ({**STALE, "correct_staleness": False}, 2),
+    ({**STALE, "compression": "int8"}, 4),
 ]
 
 

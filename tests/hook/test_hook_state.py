@@ -157,19 +157,25 @@ def test_a_copy_of_the_module_leaves_the_original_alone():
     run_ranks(2, _copies)
 
 
-@pytest.mark.parametrize(("version", "given"), [(1, {"lanes": 3, "timeout": 600}), (2, {})])
-def test_a_state_pickled_by_each_version_still_loads(version, given):
-    """Each sample has these options, and has loaded hook_state_v1.pt."""
+@pytest.mark.parametrize(
+    ("version", "given", "loaded"),
+    [
+        (1, {"correct_staleness": False, "lanes": 3, "timeout": 600}, "hook_state_v1.pt"),
+        (2, {"correct_staleness": False}, "hook_state_v1.pt"),
+        (3, {}, "hook_state_v3.pt"),
+    ],
+)
+def test_a_state_pickled_by_each_version_still_loads(version, given, loaded):
     samples = Path(__file__).parents[1] / "samples"
     options = {"staleness": 1, "compression": "int8", **given}
     fresh = bucketline.HookState(plan=samples / "profile-v1.json", **options)
     state = torch.load(samples / f"pickled_hook_state_v{version}.pt", weights_only=False)
     assert state._settings == fresh._settings
-    saved = torch.load(samples / "hook_state_v1.pt")
-    for part in ("pending", "residuals"):
-        assert_close(state.state_dict()[part], saved[part])
+    saved = torch.load(samples / loaded)
+    for part in ("pending", "offsets", "residuals"):
+        assert_close(state.state_dict()[part], saved.get(part, {}))
     with pytest.raises(ValueError, match="pickled by a newer Bucketline"):
-        fresh.__setstate__(state.__getstate__() | {"version": 3})
+        fresh.__setstate__(state.__getstate__() | {"version": 4})
 
 
 def _sharded():

@@ -2,6 +2,7 @@
 
 import signal
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -52,6 +53,14 @@ def _through_dcp(folder):
     with pytest.warns(UserWarning, match="by an older Bucketline"):
         dcp.load({"hook": fresh}, checkpoint_id=folder / "old", planner=partial)
     assert fresh.report().steps == 8
+    # Version 2 needs no partial load.
+    old = torch.load(Path(__file__).parents[1] / "samples" / "hook_state_v2.pt")
+    dcp.save({"hook": old}, checkpoint_id=folder / "second")
+    if dist.get_rank() == 0:  # the sample is this rank's
+        fresh = bucketline.HookState(**STALE, **INT8)
+        dcp.load({"hook": fresh}, checkpoint_id=folder / "second", no_dist=True)
+        assert_identical(fresh.state_dict()["pending"], old["pending"])
+    dist.barrier()
 
 
 def test_torch_distributed_checkpoint_resumes_with_the_same_bits(tmp_path):

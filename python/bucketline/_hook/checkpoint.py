@@ -14,8 +14,8 @@ import torch.distributed as dist
 from bucketline._hook.ddp.module import DdpModule
 
 _FORMAT = "bucketline-hook-state"
-# Version 2 is version 1 with the key below, and is written only where that is needed.
-_VERSIONS = (1, 2)
+# Version 2 added the key below, and version 3 the offsets. A state with neither keeps version 1.
+_VERSIONS = (1, 2, 3)
 # torch.distributed.checkpoint loads only the keys that a fresh state has, and takes equal keys on
 # several ranks for copies. But it stores a tuple whole. So the tensors stand here a second time,
 # in tuples under fixed keys. torch.save stores each only once.
@@ -36,16 +36,20 @@ class Checkpoint:
     pending: _ByName = field(default_factory=dict)  # the same on every rank
     pending_scale: _Scale = 1.0
     absent: list[str] = field(default_factory=list)
+    offsets: _ByName = field(default_factory=dict)  # of correct_staleness; the same on every rank
     residuals: _ByName = field(default_factory=dict)  # this rank's own
     residual_scale: _Scale = 1.0
 
     def to_dict(self, *, may_hold_tensors: bool = False) -> dict[str, Any]:
-        plain = {"format": _FORMAT, "version": 1, **vars(self)}
+        plain = {"format": _FORMAT, "version": 3, **vars(self)}
+        if not may_hold_tensors and not self.offsets:
+            del plain["offsets"]
+            return plain | {"version": 1}
         if not may_hold_tensors:
             return plain
         own = f"rank_{dist.get_rank() if dist.is_initialized() else 0}"
-        whole = {"shared": (self.pending, self.absent), own: (self.residuals, self.rank)}
-        return {**plain, "version": 2, _WHOLE: whole}
+        shared = (self.pending, self.absent, self.offsets)
+        return {**plain, _WHOLE: {"shared": shared, own: (self.residuals, self.rank)}}
 
     @staticmethod
     def from_dict(given: object) -> "Checkpoint":
@@ -58,16 +62,18 @@ class Checkpoint:
                 f"the hook's state has version {given.get('version')!r}, and this Bucketline reads "
                 f"up to version {_VERSIONS[-1]}; upgrade it"
             )
-        if (given["version"] == 2) != (_WHOLE in given):
+        # torch.distributed.checkpoint loads the saved version into a dict that has our own keys.
+        lacks_keys = given["version"] > 1 and not given.keys() & {_WHOLE, "offsets"}
+        if lacks_keys or (given["version"] == 1 and _WHOLE in given):
             warnings.warn(
                 "torch.distributed.checkpoint has not loaded a pending gradient or rounding "
                 "errors: they were saved with other options, or by an older Bucketline",
                 stacklevel=3,
             )
-        # A key that is missing must not pass for its default.
-        fields = {**dict.fromkeys(vars(Checkpoint())), **given, **_loaded_whole(given)}
+        # A missing key must not pass for its default, but older versions have no offsets.
+        fields = {**dict.fromkeys(vars(Checkpoint())), "offsets": {}, **given}
         try:
-            return msgspec.convert(fields, Checkpoint).copied()
+            return msgspec.convert(fields | _loaded_whole(given), Checkpoint).copied()
         except msgspec.ValidationError as error:
             raise ValueError(f"the hook's state is damaged: {error}") from None
 
@@ -81,7 +87,7 @@ class Checkpoint:
         return self._converted(lambda tensor: tensor.to(module.device))
 
     def check_fits(self, module: DdpModule) -> None:
-        for name, value in (*self.pending.items(), *self.residuals.items()):
+        for name, value in (*self.pending.items(), *self.offsets.items(), *self.residuals.items()):
             if name not in module.parameters:
                 raise ValueError(
                     f"the hook's state is of another model: {module.name} has no {name}"
@@ -100,6 +106,7 @@ class Checkpoint:
         return dataclasses.replace(
             self,
             pending={name: convert(each) for name, each in self.pending.items()},
+            offsets={name: convert(each) for name, each in self.offsets.items()},
             residuals={name: convert(each) for name, each in self.residuals.items()},
         )
 
@@ -110,10 +117,11 @@ def _loaded_whole(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     try:
         others = dict(given[_WHOLE])
-        pending, absent = others.pop("shared")
+        pending, absent, *later = others.pop("shared")
         ((residuals, rank),) = others.values()
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"the hook's state is damaged: it has no valid {_WHOLE!r}") from None
     if absent is given.get("absent"):
         return {}
-    return {"pending": pending, "residuals": residuals, "rank": rank}
+    offsets = later[0] if later else {}
+    return {"pending": pending, "offsets": offsets, "residuals": residuals, "rank": rank}

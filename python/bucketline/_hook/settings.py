@@ -34,6 +34,7 @@ class Settings:
     gpu_network: str = "auto"
     overlap_forward: bool = False
     lossless: bool | str = "auto"
+    correct_staleness: bool = False  # as in states that were pickled before the option
 
     @staticmethod
     def checked(**given: object) -> "Settings":
@@ -44,6 +45,7 @@ class Settings:
             error_feedback = compression in ("int8", "int4")
         if error_feedback and compression is None:
             raise ValueError("error_feedback=True needs compression: an exact sum leaves no error")
+        is_corrected = _check_flag("correct_staleness", given["correct_staleness"])
         scaler = given["grad_scaler"]
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler or None; got {scaler!r}")
@@ -55,6 +57,7 @@ class Settings:
             lossless=_options.check_lossless(given["lossless"]),
             error_feedback=error_feedback,
             staleness=_options.check_integer("staleness", given["staleness"], 0, 1),
+            correct_staleness=is_corrected is not False,
             warmup_steps=_options.check_integer("warmup_steps", given["warmup_steps"], 0),
             grad_scaler=scaler,
             deterministic=_check_flag("deterministic", given["deterministic"]),
@@ -179,6 +182,7 @@ class Settings:
             "error_feedback": self.error_feedback,
             "overlap_forward": self.overlap_forward,
             "staleness": self.staleness,
+            "correct_staleness": self.correct_staleness,
             "warmup_steps": self.warmup_steps,
             "grad_scaler": self.scales_loss,
             "deterministic": self._check_deterministic(),

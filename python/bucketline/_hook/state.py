@@ -32,7 +32,7 @@ from bucketline._hook.report.reporter import Reporter
 from bucketline._hook.settings import Settings
 
 _LOG = logging.getLogger("bucketline")
-_PICKLE_VERSION = 2
+_PICKLE_VERSION = 3
 
 
 class HookState:
@@ -57,6 +57,7 @@ class HookState:
         error_feedback: bool | None = None,
         overlap_forward: bool = False,
         staleness: int = 0,
+        correct_staleness: bool = True,
         warmup_steps: int = 10,
         grad_scaler: GradScaler | None = None,
         deterministic: bool | None = None,

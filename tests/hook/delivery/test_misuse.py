@@ -5,7 +5,7 @@ import torch
 
 import bucketline
 from hook.delivery.test_staleness import train_scaled
-from hook.harness import Mlp, assert_identical, hooked, loss_of, seeded, train, weights
+from hook.harness import Mlp, assert_identical, hooked, loss_of, seeded, sgd, train, weights
 from ranks import run_ranks
 
 
@@ -60,6 +60,7 @@ def _turns():
         (lambda number: "ab"[number % 2], 7),  # both networks in one module
         (lambda number: "a" * (number % 2), 7),  # a discriminator in a module of its own
         (lambda number: "a" if number % 6 else "b", 19),
+        (lambda number: "a" if number < 110 else "ab"[number % 2], 118),
     ]
     for pattern, passes in gans:
         with pytest.raises(RuntimeError, match=r"as in a GAN\. Use staleness=0"):
@@ -78,3 +79,35 @@ def _turns():
 
 def test_passes_that_take_turns_between_optimizers_are_refused():
     run_ranks(2, _turns)
+
+
+def _not_cleared():
+    def step(ddp, optimizer=None):
+        loss_of(ddp, 0).backward()
+        if optimizer is not None:
+            optimizer.step()
+
+    for views in (False, True):
+        ddp = hooked(Mlp(), ddp={"gradient_as_bucket_view": views}, staleness=1, warmup_steps=1)
+        train(ddp, 110 if views else 3, optimizer=(optimizer := sgd(ddp)))
+        optimizer.zero_grad(set_to_none=False)
+        step(ddp, optimizer)
+        before = weights(ddp)
+        with pytest.raises(RuntimeError, match=r"Call zero_grad\(\) between steps"):
+            step(ddp, optimizer)
+        assert_identical(weights(ddp), before)
+
+    without_optimizer = hooked(Mlp(), staleness=1, warmup_steps=1)
+    with pytest.raises(RuntimeError, match=r"Call zero_grad\(\) between steps"):
+        for _ in range(4):
+            step(without_optimizer)
+
+    # Gradients may pile up where nothing is updated, but not reach an update a step later.
+    ddp = hooked(Mlp(), staleness=1, warmup_steps=1)
+    train(ddp, 6, optimizer=sgd(ddp.module.last))
+    with pytest.raises(RuntimeError, match=r"Call zero_grad\(\) between steps"):
+        train(ddp, 1)
+
+
+def test_gradients_that_were_not_cleared_are_refused_before_their_update():
+    run_ranks(2, _not_cleared)

@@ -149,6 +149,11 @@ class DdpModule:
             buckets = [self.layout_of([parameter]).describe() for parameter in self.dense]
             settings.plan.check_model(self.name, buckets)
 
+    @property
+    def is_under_join(self) -> bool:
+        """It stays so after the `join()` block has ended."""
+        return (ddp := self.bound()) is not None and ddp._join_config.enable
+
     def divides_by_active_ranks(self) -> bool:
         """Whether `join(divide_by_initial_world_size=False)` is in effect."""
         if (ddp := self.bound()) is None:

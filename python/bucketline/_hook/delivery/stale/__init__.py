@@ -1,7 +1,6 @@
 """Pipe-SGD's pipeline of width two: a step gets the gradients of the step before."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import warnings
@@ -16,10 +15,11 @@ from bucketline._hook.checkpoint import Checkpoint
 from bucketline._hook.control import AsyncResult, Control
 from bucketline._hook.ddp.module import DdpModule
 from bucketline._hook.delivery import Delivery
-from bucketline._hook.delivery.stale.idle_step import IdleStep
-from bucketline._hook.delivery.stale.misuse import AccumulationGuard, OptimizerGuard
+from bucketline._hook.delivery.stale.correction import Correction
+from bucketline._hook.delivery.stale.misuse import ClearingGuard, OptimizerGuard
 from bucketline._hook.delivery.stale.overflow import overflows
 from bucketline._hook.delivery.stale.unused import UnusedParameters
+from bucketline._hook.delivery.stale.updates import UpdateWatcher, Wrapper, without_gradients
 from bucketline._hook.delivery.synchronous import Synchronous
 from bucketline._hook.record.recorder import StepRecord
 from bucketline._hook.sender import Sender
@@ -47,25 +47,27 @@ class Stale(Delivery):
         self._pending_scale = saved.pending_scale  # their factor over the true gradients
         self._unused = UnusedParameters(module.parameters, saved.absent)
         self._pending_step: StepRecord | None = None  # the step that sent them
-        self._overflow: AsyncResult | None = None  # with a GradScaler
+        # With a GradScaler or under join(): whether any rank has overflowed, and any has joined.
+        self._flags: AsyncResult | None = None
         self._is_skipping = False  # after an overflow, in a step that GradScaler skips
         self._progress: AsyncResult | None = None
         self._has_compared_progress = False
-        self._accumulation = AccumulationGuard(module.dense, some_go_unused=module.finds_unused)
+        self._corrects = self._settings.correct_staleness
+        self._correction = Correction(module.parameters, saved.offsets if self._corrects else {})
+        self._clearing = ClearingGuard(module.dense)
         self._optimizers = OptimizerGuard(module.dense, self._settings.grad_scaler)
-        # After the guard, whose optimizer hook needs the gradients that this one hides.
-        self._idle_step = IdleStep(module.parameters.values())
-        hooks = contextlib.ExitStack()
-        for owner in (self._accumulation, self._optimizers, self._idle_step):
-            hooks.enter_context(owner.hooks)
+        self._updates = UpdateWatcher()
+        hooks = self._clearing.hooks
+        hooks.callback(self._optimizers.unmark_gradients)
+        hooks.callback(self._updates.close)
         self._remove_hooks = weakref.finalize(self, hooks.close)
 
     def staleness(self, step: int) -> int:
         first = max(self._settings.warmup_steps, self._module.first_step_with_final_buckets)
         return int(step >= first or bool(self._pending.by_name))
 
-    def begin_step(self, *, is_profiling: bool) -> None:
-        self._optimizers.note_pass()
+    def begin_forward(self, *, is_profiling: bool) -> None:
+        self._updates.end()
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
         """A copy, since the next backward pass overwrites DDP's buffer."""
@@ -77,10 +79,11 @@ class Stale(Delivery):
     def end_sending(self, backward: Backward) -> None:
         if not self._has_compared_progress:
             self._progress = self._send_progress(backward.step)
-        if backward.step.staleness and self._settings.scales_loss:
-            buffers = [backward.buffers[index] for index in backward.futures]
-            own = overflows(buffers, self._settings.compression)
-            self._overflow = self._control.all_reduce_async([bool(own)], "max")
+        scales_loss = self._settings.scales_loss
+        if backward.step.staleness and (scales_loss or self._module.is_under_join):
+            buffers = [backward.buffers[index] for index in backward.futures if scales_loss]
+            own = [bool(overflows(buffers, self._settings.compression)), not backward.is_active]
+            self._flags = self._control.all_reduce_async(own, "max")
 
     def deliver(self, backward: Backward) -> None:
         if self._progress is not None:
@@ -92,7 +95,7 @@ class Stale(Delivery):
         self._sender.wait(except_for=backward.step)
         # GradScaler has to see an overflow at the scale that caused it. It then skips the update,
         # so this step's gradients are dropped and the pending ones wait for the next.
-        self._is_skipping |= self._overflow is not None and bool(self._overflow.result()[0])
+        self._is_skipping |= self._flags is not None and bool(self._flags.result()[0])
         if self._is_skipping:
             self._sender.wait()  # the next pass overwrites the same copies
             backward.complete(lambda index: buffers[index].fill_(math.inf))
@@ -104,8 +107,21 @@ class Stale(Delivery):
             backward.complete(lambda index: buffers[index].zero_())
 
     def end_step(self, backward: Backward) -> None:
+        if backward.is_active:
+            self._optimizers.note_pass()
+        wrappers: list[Wrapper] = [self._optimizers.around, self._clearing.around]
+        if self._flags is not None and self._flags.result()[1]:
+            # A rank that has joined makes no updates, so its offsets would differ when it returns.
+            self._correction.offsets.clear()
+        elif self._corrects and self._pending.by_name and not self._is_skipping:
+            wrappers.append(self._correction.around)
         if backward.step.staleness:
+            if not self._pending.by_name:
+                wrappers.append(without_gradients)
+            self._clearing.note_delivery()
             self._swap_copies(backward)
+        self._flags = None
+        self._updates.expect(self._module.dense, wrappers)
         # A marked gradient is clipped by other kernels, and a resumed run must keep its bits.
         if not (self._has_resumed and self._settings.is_deterministic):
             self._optimizers.mark_gradients()
@@ -114,12 +130,6 @@ class Stale(Delivery):
         if self._is_skipping:
             self._is_skipping = False
             return
-        if self._pending.by_name:
-            self._idle_step.is_now = False
-            self._idle_step.hooks.close()
-            self._accumulation.note_delivery()
-        else:
-            self._idle_step.is_now = True
         if self._module.finds_unused and backward.is_active:
             self._unused.correct_after_ddp(self._pending.by_name)
         self._pending_step = backward.step
@@ -127,6 +137,7 @@ class Stale(Delivery):
         self._pending_scale = backward.scale * backward.active_share()
 
     def save(self, saved: Checkpoint, deadline: float) -> Checkpoint:
+        saved = dataclasses.replace(saved, offsets=self._correction.offsets)
         if not self._sender.has_sent(self._pending_step, deadline):
             warnings.warn(
                 "the saved state lacks the last step's gradient, which has not arrived; a run "
@@ -151,13 +162,13 @@ class Stale(Delivery):
     def _send_progress(self, step: StepRecord) -> AsyncResult:
         """Ranks that resumed differently would apply different gradients, and never notice."""
         context = self._control.context
-        own = [0.0] * context.world_size + [not self._pending.by_name]
+        own = [0.0] * context.world_size + [not self._pending.by_name, not self._correction.offsets]
         own[context.rank] = 2 * step.number + step.staleness
         # On the gradients' lane, so that a rank which loaded nothing is caught too.
         return Control(context, lane=0).all_reduce_async(own, "sum")
 
     def _compare_progress(self, answer: AsyncResult) -> None:
-        *progress, without_gradient = answer.result()
+        *progress, without_gradient, without_offsets = answer.result()
         usual = collections.Counter(progress).most_common(1)[0][0]
         if odd := [rank for rank, value in enumerate(progress) if value != usual]:
             raise MismatchError(
@@ -172,4 +183,6 @@ class Stale(Delivery):
                 stacklevel=2,
             )
             self._pending = BucketCopies()
+        if without_offsets:
+            self._correction.offsets.clear()
         self._progress, self._has_compared_progress = None, True

@@ -2,59 +2,67 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import get_gradient_edge
-from torch.optim import optimizer as optimizers
 
 from bucketline._hook.ddp.autograd import after_ddp_has_finished, is_in_backward
 from bucketline._hook.ddp.compiler import never_compiled
+from bucketline._hook.delivery.stale.updates import Update
 
-# A loop shows its habits early, and a hook on every optimizer is not free.
-_WATCHED_PASSES = 100
 _LONGEST_CYCLE = 16
 # Fewer could be a loop that happens to skip a bad batch twice.
 _REPEATS = 3
 
 
-class AccumulationGuard:
-    """Without `no_sync`, a second pass would send what the first delivered around once more.
+class ClearingGuard:
+    """A delivered gradient that is still in `.grad` at the next pass would be sent once more.
 
-    The sign is a gradient that is still there when the next arrives, with no update in between.
+    That does no harm to a parameter that no optimizer updates, so the error comes with the update.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], *, some_go_unused: bool) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
-        self._updates = 0
-        self._unchecked: set[int] = set()
-        self._watched = list(parameters if some_go_unused else [*parameters[:1], *parameters[-1:]])
+        self._has_optimizer = False
+        self._unchecked: dict[int, int | None] = {}  # with the gradient's version after its update
+        # Whether each gradient was not cleared, as a flag on its device.
+        self._outgoing: dict[int, torch.Tensor] = {}
+        self._in_pipeline: list[dict[int, torch.Tensor]] = []  # those of the last two passes
         self.hooks = contextlib.ExitStack()
-        for each in self._watched:
-            if each.requires_grad:
-                # A hook on the tensor would also fire for torch.autograd.grad, which adds nothing.
-                check = functools.partial(self._check, each)
-                self.hooks.enter_context(get_gradient_edge(each).node.register_prehook(check))
+        for each in (each for each in parameters if each.requires_grad):
+            # A hook on the tensor would also fire for torch.autograd.grad, which adds nothing.
+            inspect = functools.partial(self._inspect, each)
+            self.hooks.enter_context(get_gradient_edge(each).node.register_prehook(inspect))
 
     def note_delivery(self) -> None:
-        self._updates = self._count_updates()
-        self._unchecked = set(map(id, self._watched))
+        self._unchecked = dict.fromkeys(map(id, self._parameters))
+        self._in_pipeline, self._outgoing = [*self._in_pipeline[-1:], self._outgoing], {}
+        if not self._has_optimizer:
+            self._check(self._parameters)
 
-    def _count_updates(self) -> int:
-        return sum(parameter._version for parameter in self._parameters)
+    @contextlib.contextmanager
+    def around(self, update: Update) -> Iterator[None]:
+        self._has_optimizer = True
+        self._check(update.parameters)
+        yield
+        for each in update.parameters:
+            if id(each) in self._unchecked and each.grad is not None:
+                self._unchecked[id(each)] = each.grad._version
 
     @never_compiled
-    def _check(self, parameter: torch.Tensor, _: object) -> None:
-        if id(parameter) not in self._unchecked:
+    def _inspect(self, parameter: torch.Tensor, _: object) -> None:
+        if (key := id(parameter)) not in self._unchecked:
             return
-        self._unchecked.remove(id(parameter))
-        if parameter.grad is None:
-            return
-        if self._count_updates() != self._updates:
-            self._unchecked.clear()
-        elif parameter.grad.any():  # asked last, as it waits for the device
+        version, gradient = self._unchecked.pop(key), parameter.grad
+        # Zeroing in place raises the version, which saves reading the gradient.
+        if gradient is not None and version in (None, gradient._version):
+            self._outgoing[key] = gradient.any()
+
+    def _check(self, parameters: Sequence[torch.Tensor]) -> None:
+        if any(flags.get(id(each)) for flags in self._in_pipeline if flags for each in parameters):
             raise RuntimeError(
                 "with staleness=1 a backward pass must not add to the gradients that the one "
                 "before delivered, or steps get mixed. Call zero_grad() between steps, and run all "
@@ -66,24 +74,18 @@ class OptimizerGuard:
     """Watches which optimizers follow each backward pass, and for a GradScaler that is unknown."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], scaler: GradScaler | None) -> None:
-        self._parameters, self._ids = parameters, set(map(id, parameters))
+        self._parameters = parameters
         self._scaler, self._scale = scaler, 0.0
         self._stepped: set[int] = set()  # the optimizers, since the last pass
         self._history: list[set[int]] = []
         self._marked_type: type | None = _refusing_other_scalers(scaler)
-        self.hooks = contextlib.ExitStack()
-        self.hooks.enter_context(optimizers.register_optimizer_step_pre_hook(self._note_step))
-        self.hooks.callback(self._unmark_gradients)
 
     def note_pass(self) -> None:
-        if len(self._history) == _WATCHED_PASSES:
-            self.hooks.close()
-            return
         stepped, self._stepped = self._stepped, set()
         scale, self._scale = self._scale, 1.0 if self._scaler is None else self._scaler.get_scale()
         # A scaler lowers its scale when it has skipped an update.
         if scale and self._scale >= scale:
-            self._history.append(stepped)
+            self._history = [*self._history, stepped][-_LONGEST_CYCLE * _REPEATS :]
         if _takes_turns(self._history):
             raise RuntimeError(
                 "staleness=1 hands each backward pass the gradients of the one before, but this "
@@ -92,12 +94,18 @@ class OptimizerGuard:
                 "run all but the last under ddp.no_sync()"
             )
 
+    @contextlib.contextmanager
+    def around(self, update: Update) -> Iterator[None]:
+        self._stepped.add(id(update.optimizer))
+        self.unmark_gradients()
+        yield
+
     def mark_gradients(self) -> None:
         """Until the first update, they are of a subclass that notices being unscaled."""
         if self._marked_type is not None and is_in_backward():
             after_ddp_has_finished(functools.partial(self._retype, torch.Tensor, self._marked_type))
 
-    def _unmark_gradients(self) -> None:
+    def unmark_gradients(self) -> None:
         if self._marked_type is not None:
             self._retype(self._marked_type, torch.Tensor)
         self._marked_type = None
@@ -107,13 +115,6 @@ class OptimizerGuard:
         for parameter in self._parameters:
             if type(gradient := parameter.grad) is old:
                 gradient.__class__ = new
-
-    @never_compiled
-    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        own = (id(each) for group in optimizer.param_groups for each in group["params"])
-        if not self._ids.isdisjoint(own):
-            self._stepped.add(id(optimizer))
-            self._unmark_gradients()
 
 
 def _takes_turns(history: Sequence[set[int]]) -> bool:
