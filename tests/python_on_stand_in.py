@@ -52,6 +52,7 @@ def load_stand_in():
     torch.cuda.nvtx.range_push = NVTX_RANGES.append
     torch.cuda.nvtx.range_pop = lambda: None
     _streams.cuda, _streams._GPU = stand_in_streams, "cpu"
+    _streams._driver = stand_in_streams.Driver
 
 
 def keep_stream_order():

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import types
 
 import torch
 
@@ -12,10 +11,12 @@ from cuda_build import PROGRAMS, built
 
 _NOT_READY = 600
 _HANDLE = ctypes.c_void_p
-_TURNS = itertools.cycle(range(8))  # torch hands out pooled streams too
+_POOL = range(8)  # torch hands out pooled streams too
+_TURNS = itertools.cycle(_POOL)
 
-graph = types.SimpleNamespace(default_capture_stream=None)
-pool_ids = [(0, 0)]  # of the allocator's segments
+
+class CUDAGraph(torch._C.Graph):
+    """Derived from a class of pybind11's, as torch's is."""
 
 
 @functools.cache
@@ -47,6 +48,10 @@ class Event:
     def __del__(self):
         self._destroy(self.handle)
 
+    @property
+    def cuda_event(self):
+        return self.handle.value
+
     def record(self, stream=None):
         _call("cudaEventRecord", self.handle, (stream or current_stream()).handle)
 
@@ -76,10 +81,6 @@ class Stream:
     def __init__(self, device=None, priority=0, handle=None):
         self.handle = _pooled_stream(next(_TURNS)) if handle is None else _HANDLE(handle)
 
-    @staticmethod
-    def priority_range():
-        return 0, 0
-
     def __eq__(self, other):
         return isinstance(other, Stream) and self.handle.value == other.handle.value
 
@@ -104,27 +105,12 @@ def current_stream(device=None):
     return Stream(handle=controls().stand_in_current_stream())
 
 
-default_stream = functools.cache(current_stream)
-
-
 def set_stream(chosen):
     controls().stand_in_use_stream(chosen.handle)
 
 
 def is_current_stream_capturing():
     return False
-
-
-def get_allocator_backend():
-    return "native"
-
-
-def memory_stats_as_nested_dict(device):
-    return {"num_device_alloc": len(pool_ids)}
-
-
-def memory_snapshot(include_traces):
-    return [{"segment_pool_id": each} for each in pool_ids]
 
 
 @contextlib.contextmanager
@@ -135,3 +121,15 @@ def stream(chosen):
         yield
     finally:
         set_stream(before)
+
+
+class Driver:
+    """The two functions of libcuda that `_streams` calls."""
+
+    def cuCtxGetCurrent(self, context):
+        return 0
+
+    def cuCtxWaitEvent(self, context, event):
+        for handle in map(_pooled_stream, _POOL):
+            _call("cudaStreamWaitEvent", handle, event, 0)
+        return 0

@@ -1,6 +1,7 @@
 """What `overlap_forward` gains in real loops and on a real model, and what it costs."""
 
 import ctypes
+import itertools
 import re
 import statistics
 import tempfile
@@ -23,7 +24,7 @@ from bench.workloads import loops, pretrained
 from bucketline import _planning
 
 _HOSTS = 2
-_PLANNING_STEPS, _TIMED_STEPS = 10, 13
+_PLANNING_STEPS, _STEPS_A_TURN = 10, 5
 _OURS, _OVERLAP = "Ours", "With `overlap_forward`"
 _GROUPS = 4  # of a plan that defers everything
 _MMAP_THRESHOLD, _PAGE_OF_ITS_OWN = -3, 1 << 16  # for glibc's mallopt
@@ -31,27 +32,40 @@ _MMAP_THRESHOLD, _PAGE_OF_ITS_OWN = -3, 1 << 16  # for glibc's mallopt
 _MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
 
-def _steps_in_ms() -> dict[str, list[float]]:
-    def step(loop: str, overlap_forward: bool) -> float:
-        states = []
+def _steps_in_ms(turns: int) -> dict[str, list[float]]:
+    """Of each loop, without and with deferring. They all take turns."""
+    states: list[bucketline.HookState] = []
 
-        def wrap(model: nn.Module) -> nn.Module:
-            ddp = bucketline.wrap(model, overlap_forward=overlap_forward, lossless=False)
-            states.append(bucketline.state_of(ddp))
-            return ddp
+    def wrap(model: nn.Module, overlap_forward: bool) -> nn.Module:
+        ddp = bucketline.wrap(model, overlap_forward=overlap_forward, lossless=False)
+        states.append(bucketline.state_of(ddp))
+        return ddp
 
-        times = loops.step_times(loop, wrap, _PLANNING_STEPS + _TIMED_STEPS)
+    def take_turn(step: Callable[[], float], steps: int) -> list[float]:
+        times = [step() * 1e3 for _ in range(1 + steps)]
         for state in states:
-            state.close()
-        return statistics.median(times[_PLANNING_STEPS:]) * 1e3
+            state.flush()
+        return times[1:]  # the first had no all-gathers to wait for
 
-    return {loop: [step(loop, False), step(loop, True)] for loop in loops.LOOPS}
+    ways = list(itertools.product(loops.LOOPS, (False, True)))
+    steps = {way: loops.stepper(way[0], partial(wrap, overlap_forward=way[1])) for way in ways}
+    times: dict[tuple[str, bool], list[float]] = {way: [] for way in ways}
+    for step in steps.values():
+        take_turn(step, _PLANNING_STEPS)
+    for way in ways * turns:
+        times[way] += take_turn(steps[way], _STEPS_A_TURN)
+    for state in states:
+        state.close()
+    return {
+        loop: [statistics.median(times[loop, each]) for each in (False, True)]
+        for loop in loops.LOOPS
+    }
 
 
 def in_real_loops(run: Run) -> None:
     gbit = wire_seconds(loops.BYTES, 1, _HOSTS) / (loops.BLOCKS * loops.SECONDS_A_BLOCK)
     with Cluster(_HOSTS, gbit) as cluster:
-        steps = on_ranks(cluster, _steps_in_ms)[0]
+        steps = on_ranks(cluster, _steps_in_ms, run.slow_rounds)[0]
     gains = {loop: plain - deferring for loop, (plain, deferring) in steps.items()}
     kept = {loop: 100 * gain / gains[loops.USUAL] for loop, gain in gains.items()}
     rows: list[Row] = [

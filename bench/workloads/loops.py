@@ -41,7 +41,8 @@ class _Block(nn.Linear):
         return super().forward(x).tanh()
 
 
-def step_times(loop: str, wrap: Callable[[nn.Module], nn.Module], steps: int) -> list[float]:
+def stepper(loop: str, wrap: Callable[[nn.Module], nn.Module]) -> Callable[[], float]:
+    """Returns a function that trains for one step, and tells how long that took."""
     torch.manual_seed(0)
     blocks = [_Block(WIDTH, WIDTH) for _ in range(BLOCKS)]
     for block in blocks if loop == COMPILED else ():
@@ -50,11 +51,13 @@ def step_times(loop: str, wrap: Callable[[nn.Module], nn.Module], steps: int) ->
     plain = nn.ModuleList(blocks)
     ema = AveragedModel(plain, multi_avg_fn=get_ema_multi_avg_fn())  # type: ignore[no-untyped-call]
     model = nn.Sequential(*(wrap(_Blocks(*part)) for part in parts))
-    optimizer, times = torch.optim.AdamW(model.parameters(), fused=True), []
-    for step in range(steps):
-        if loop == RESUMED and step == 1:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    checkpoint: list[Any] = []  # stays in this variable
+
+    def step() -> float:
+        if loop == RESUMED and optimizer.state and not checkpoint:
             torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
-            checkpoint = torch.load(io.BytesIO(file.getvalue()))
+            checkpoint.extend(torch.load(io.BytesIO(file.getvalue())))
             model.load_state_dict(checkpoint[0])
             optimizer.load_state_dict(checkpoint[1])
         start = time.perf_counter()
@@ -70,5 +73,6 @@ def step_times(loop: str, wrap: Callable[[nn.Module], nn.Module], steps: int) ->
                 each.grad = None
         else:
             optimizer.zero_grad()
-        times.append(time.perf_counter() - start)
-    return times
+        return time.perf_counter() - start
+
+    return step

@@ -1,7 +1,9 @@
 """All use of torch's CUDA streams and events. The tests run it over a stand-in for CUDA."""
 
 import contextlib
+import ctypes
 import functools
+import weakref
 from typing import TypeAlias
 
 import torch
@@ -11,7 +13,6 @@ Stream: TypeAlias = cuda.Stream
 Event: TypeAlias = cuda.Event
 
 _GPU = "cuda"
-_STREAMS_IN_A_POOL = 32
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -47,34 +48,39 @@ def switch_to(stream: Stream) -> None:
     cuda.set_stream(stream)
 
 
+def make_all_wait(event: Event) -> None:
+    """Later work on any stream of the current device waits, also on one that torch did not make."""
+    driver, context = _driver(), ctypes.c_void_p()
+    if not hasattr(driver, "cuCtxWaitEvent"):  # a driver from before CUDA 12.5
+        event.synchronize()
+        return
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    if status := driver.cuCtxWaitEvent(context, ctypes.c_void_p(event.cuda_event)):
+        raise RuntimeError(f"cuCtxWaitEvent failed with CUDA error {status}")
+
+
 @functools.cache
-def all_of(device: torch.device) -> frozenset[Stream]:
-    """Torch hands out its streams in turn, from a fixed pool for each priority."""
-    default = cuda.default_stream(device)
-    least, greatest = default.priority_range()
-    priorities = [*range(greatest, least + 1)] * _STREAMS_IN_A_POOL
-    return frozenset([default, *(new(device, each) for each in priorities)])
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def is_capturing() -> bool:
     return cuda.is_current_stream_capturing()
 
 
-def has_captured_graph(device: torch.device) -> bool:
-    """A capture uses torch's stream for captures, or else shows by its private memory pool."""
-    if cuda.graph.default_capture_stream is not None:
-        return True
-    is_native = cuda.get_allocator_backend() == "native"  # the others keep no record
-    return is_native and _has_private_pool(
-        cuda.memory_stats_as_nested_dict(device)["num_device_alloc"]
-    )
+def has_made_graph() -> bool:
+    """Whether this process has ever made a `CUDAGraph`, however it was then captured."""
+    return _has_had_instance(cuda.CUDAGraph)
 
 
-@functools.lru_cache(maxsize=1)
-def _has_private_pool(allocations: int) -> bool:
-    """A snapshot is slow, and shows a new pool only once there are more `allocations`."""
-    segments = cuda.memory_snapshot(include_traces=False)
-    return any(any(each["segment_pool_id"]) for each in segments)
+def _has_had_instance(kind: type) -> bool:
+    """At a subclass's first instance, pybind11 gives it a weak reference with a nameless callback.
+
+    Torch itself keeps no record of a graph that allocates nothing.
+    """
+    callbacks = (each.__callback__ for each in weakref.getweakrefs(kind))
+    is_watched = any(getattr(each, "__name__", None) == "" for each in callbacks)
+    return is_watched or any(map(_has_had_instance, kind.__subclasses__()))
 
 
 def mark(device: torch.device) -> Event:

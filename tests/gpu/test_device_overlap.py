@@ -1,5 +1,6 @@
 """`overlap_forward` against stock DDP, on either device. On a GPU only streams may wait."""
 
+import ctypes
 import functools
 from unittest import mock
 
@@ -75,19 +76,38 @@ def _scaled_and_fused(device):
     _like_stock(device, run)
 
 
-def _each_stream_follows_the_update(device):
+def _external_stream(device):
+    """It does not block on the default stream, and torch's pool does not know it."""
+    if device.type != "cuda":
+        return streams_of(device).Stream()
+    non_blocking, handle = 1, ctypes.c_void_p()
+    assert _streams._driver().cuStreamCreate(ctypes.byref(handle), non_blocking) == 0
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+def _any_stream_follows_the_update(device):
     """A stream has synchronized with the step, and reads once another has taken the locks off."""
     if not _streams.is_gpu(device):
         return
-    ddp, backend = deferring(seeded(Mlp).to(device), shares=(1,)), streams_of(device)
-    usual_loop(ddp, loss=functools.partial(_loss, device))
-    sides, kind = {backend.Stream(priority=-at) for at in (0, 1) for _ in range(70)}, backend.Stream
-    watching = mock.patch.object(kind, "wait_event", autospec=True, side_effect=kind.wait_event)
-    with watching as wait:
-        ddp.module.last.weight.sum()
-    assert pending(ddp) == 4
-    assert sides <= {each.args[0] for each in wait.call_args_list}
-    bucketline.state_of(ddp).close()
+    backend, side = streams_of(device), _external_stream(device)
+
+    def run(ddp):
+        weight = ddp.module.last.weight
+
+        def read(*_):
+            side.wait_stream(backend.current_stream())
+            delay(device)
+            weight.sum()
+            with backend.stream(side):
+                seen = weight.detach().clone()
+            backend.current_stream().wait_stream(side)
+            return seen
+
+        return usual_loop(ddp, after_step=read, loss=functools.partial(_loss, device))
+
+    with mock.patch.object(_streams, "make_all_wait", wraps=_streams.make_all_wait) as waits:
+        _like_stock(device, run, shares=(1,))
+    assert waits.call_count >= STEPS  # the stand-in's tensors would be right without it
 
 
 def _beside_a_graph(device):
@@ -100,11 +120,12 @@ def _beside_a_graph(device):
     with capturing, pytest.raises(RuntimeError, match=r"CUDA graph.*flush\(\) first"):
         weight.sum()
     bucketline.state_of(ddp).flush()
-    if device.type == "cuda":
-        with backend.graph(graph := backend.CUDAGraph(), stream=backend.Stream()):
-            seen = weight.detach().clone()
-    else:
-        backend.pool_ids.append((1, 0))
+    graph, seen = backend.CUDAGraph(), torch.empty_like(weight)
+    if device.type == "cuda":  # without `torch.cuda.graph`, and it allocates nothing
+        with backend.stream(backend.Stream()), torch.no_grad():
+            graph.capture_begin()
+            seen.copy_(weight)
+            graph.capture_end()
     usual_loop(ddp, loss=functools.partial(_loss, device))
     assert not pending(ddp)
     assert "a CUDA graph" in str(bucketline.state_of(ddp).report())
@@ -117,7 +138,7 @@ def _beside_a_graph(device):
 @each_device_and_size_or_stand_in
 def test_deferred_updates_train_like_stock_ddp(kind, world_size):
     bodies = (_plain, _on_a_side_stream, _read_from_another_stream, _scaled_and_fused)
-    run_on(kind, world_size, *bodies, _each_stream_follows_the_update, _beside_a_graph)
+    run_on(kind, world_size, *bodies, _any_stream_follows_the_update, _beside_a_graph)
 
 
 def _runs_ahead(device):

@@ -152,7 +152,7 @@ class Receiver:
             if not self._known:
                 weakref.finalize(module.ddp, self._known.clear)
             self._known[bucket.index] = bucket
-            is_in_place = not (settings.staleness or settings.overlap_forward)
+            is_in_place = not settings.staleness
             if is_in_place and bucket.index and not bucket.is_last and not module.wraps_our_hook:
                 bucket.future = ReusedFuture(bucket.buffer)
         return bucket

@@ -13,11 +13,11 @@ from lightning.pytorch.callbacks import WeightAveraging
 from bucketline._hook.delivery.deferred.locks import Locks
 
 
-class LateAverage(Locks):
+class LateAverage:
     """The average is locked meanwhile, so whoever reads it sets the update off."""
 
     def __init__(self, callback: WeightAveraging) -> None:
-        super().__init__()
+        self._locks = Locks(lambda _: self.catch_up())
         self._callback = callback
         self._model: Any = None
         vars(callback)["on_train_batch_end"] = self._on_train_batch_end
@@ -31,11 +31,8 @@ class LateAverage(Locks):
     def catch_up(self) -> None:
         model, self._model = self._model, None
         if model is not None:
-            self.unlock_all()
+            self._locks.unlock_all()
             self._average.update_parameters(model)
-
-    def before_use(self, locked: Any) -> None:
-        self.catch_up()
 
     def remove(self) -> None:
         del vars(self._callback)["on_train_batch_end"]
@@ -48,7 +45,7 @@ class LateAverage(Locks):
             return
         buffers = [each.clone() for each in model.buffers()]  # the forward pass changes them
         self._model = SimpleNamespace(parameters=model.parameters, buffers=lambda: buffers)
-        self.lock([*self._average.parameters(), *self._average.buffers()])
+        self._locks.lock([*self._average.parameters(), *self._average.buffers()])
 
     def _on_train_batch_end(self, *arguments: Any) -> None:
         self.catch_up()

@@ -7,7 +7,7 @@ from bucketline._planning.model.plan import Group
 from bucketline._planning.model.workload import Workload
 
 # About what deferring takes from the training thread of a server's core, with clipping and SGD.
-TENSOR_COST = 45e-6
+TENSOR_COST = 25e-6
 GROUP_COST = 500e-6  # between two layers, when the caches hold none of it
 
 

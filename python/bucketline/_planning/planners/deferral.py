@@ -20,8 +20,6 @@ _LEAST_GAIN = 0.02
 _PARTS = (2, 4, 8, 16, 32)
 _PARTS_TO_REFINE = 16
 _MOST_TRIALS = 64
-# Deferring more than fits costs little, and keeps a faster link from running dry.
-_OVERBOOKING = 1.15
 _DIGITS = 4
 
 
@@ -87,7 +85,7 @@ def _deferring(
     deadlines = [0.0] * len(groups)
     ahead = workload.rest - sum(each.update for each in halves.values())
     for number in by_need:
-        deadlines[number] = (ahead + halves[number].needed) * _OVERBOOKING
+        deadlines[number] = ahead + halves[number].needed
         ahead += halves[number].update + halves[number].bookkeeping
 
     link, result = Deadlines(deadlines), [replace(each, lane=0) for each in groups]

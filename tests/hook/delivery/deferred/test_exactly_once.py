@@ -84,9 +84,10 @@ def _short_of_memory(ddp):
     def after_step(step, _):
         if step == 5 and ddp._comm_hooks and dist.get_rank() == 0:
             greedy = mock.patch("torch.empty", lambda size, **named: empty(size << 45, **named))
-            with greedy, pytest.raises(RuntimeError, match="alloc"):
-                loss_of(ddp, 0)
-            assert pending(ddp) == 6
+            with greedy:
+                with pytest.raises(RuntimeError, match="alloc"):
+                    loss_of(ddp, 0)
+                assert pending(ddp) == 6
 
     return usual_loop(ddp, after_step=after_step)
 

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing import reductions
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import to_dlpack
 
+from bucketline import _streams
 from bucketline._hook.delivery.deferred import aliases, torch_internals
 from bucketline._hook.delivery.deferred.locks import METADATA, Locks
 from bucketline._hook.delivery.deferred.placeholder import Placeholder
@@ -26,9 +28,11 @@ def first(weights: List[Tensor]):
 class _Counting(Locks):
     uses = 0
 
-    def before_use(self, locked):
+    def __init__(self):
+        super().__init__(self._count)
+
+    def _count(self, _):
         self.uses += 1
-        self.unlock([locked])
 
 
 def _locked(value):
@@ -127,15 +131,23 @@ def test_what_is_detached_has_the_same_lock_and_then_its_usual_class():
 )
 def test_use_counts_show_each_holder(hold):
     usual, tensor = aliases._measured(False, False, False).tensor, torch.ones(3)
-    assert aliases.are_aliased([tensor], [usual]) == [False]
+    assert not aliases.has_alias([tensor], usual)
     holder = hold(tensor)
-    assert aliases.are_aliased([tensor], [usual]) == [True], holder
+    assert aliases.has_alias([torch.ones(3), tensor], usual), holder
 
 
-def test_borrowed_memory_counts_as_an_alias_unless_it_is_a_private_copy_of_a_file(tmp_path):
+def test_a_storage_that_was_sent_to_another_process_counts_as_aliased():
+    """As torch notes it for a GPU's, which stays where it is."""
+    usual, tensor = aliases._measured(False, False, False).tensor, torch.ones(3)
+    sent = {"handle": reductions.StorageWeakRef(tensor.untyped_storage())}
+    with mock.patch.object(reductions, "shared_cache", sent):
+        assert aliases.has_alias([tensor], usual)
+
+
+def test_borrowed_memory_counts_as_aliased_and_loaded_weights_do_not(tmp_path):
     usual = aliases._measured(False, False, False).tensor
-    torch.save(torch.ones(4), file := io.BytesIO())
-    (path := tmp_path / "weights").write_bytes(bytes(16))
+    torch.save(torch.ones(4), saved := tmp_path / "saved weights")
+    (path := tmp_path / "raw weights").write_bytes(bytes(16))
     (once_viewed := torch.ones(4)).numpy()
 
     def mapped(access):
@@ -143,20 +155,33 @@ def test_borrowed_memory_counts_as_an_alias_unless_it_is_a_private_copy_of_a_fil
             memory = mmap.mmap(opened.fileno(), 0, access=access)
         return torch.frombuffer(memory, dtype=torch.float32)
 
-    own = [torch.load(io.BytesIO(file.getvalue())), once_viewed, mapped(mmap.ACCESS_COPY)]
+    own = [torch.load(io.BytesIO(saved.read_bytes())), torch.load(saved, mmap=True), once_viewed]
     borrowed = [torch.from_numpy(np.ones(4)), torch.from_dlpack(np.ones(4))]
-    borrowed.append(mapped(mmap.ACCESS_WRITE))
+    borrowed += [mapped(mmap.ACCESS_WRITE), mapped(mmap.ACCESS_COPY)]
+    borrowed.append(torch.from_numpy(np.memmap(path, np.float32, "c")))
     addresses = [each.data_ptr() for each in own]
-    assert aliases.are_aliased(own + borrowed, [usual] * 6) == [False] * 3 + [True] * 3
+    assert not aliases.has_alias(own, usual)
+    assert [aliases.has_alias([each], usual) for each in borrowed] == [True] * 5
     assert [each.add_(1).data_ptr() for each in own] == addresses
+
+
+def test_a_class_like_that_of_cuda_graphs_shows_that_it_has_had_an_instance():
+    """A real graph would keep this process from deferring, so another class stands in."""
+    derived = type("Derived", (torch._C.Graph,), {})
+    assert not torch.version.cuda or type(torch.cuda.CUDAGraph) is type(derived)
+    assert not _streams._has_had_instance(derived)
+    (subclass := type("Subclass", (derived,), {}))()
+    assert _streams._has_had_instance(subclass)
+    assert _streams._has_had_instance(derived)
 
 
 def _placeholder():
     """Its source does nothing but count the waits."""
-    parameter, source = nn.Parameter(torch.zeros(2, 3)), mock.Mock()
+    parameter = nn.Parameter(torch.zeros(2, 3))
+    source = mock.Mock(parameters=[parameter], received=[torch.ones(2, 3)])
     parameter.grad = torch.ones(2, 3)
     with torch_internals.without_torch_functions():
-        Placeholder.install(parameter, Placeholder.templates([parameter])[0], source, 0)
+        Placeholder.install(source, 0, Placeholder.templates([parameter])[0])
     return parameter, source
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import time
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from bucketline._planning import Group, Plan
 from bucketline._planning.model.links import Link, link_network
 from hook.deferring import deferring, pending, sgd, usual_loop
 from hook.harness import Mlp, hooked, loss_of, on_network, seeded
+from hook.made_up_clock import spend, use_made_up_clock
 from ranks import run_ranks
 
 
@@ -27,7 +27,7 @@ class _Slow(nn.Sequential):
     def forward(self, x):
         for layer in self:
             x = layer(x)
-            time.sleep(0.004)
+            spend(0.004)
         return x
 
 
@@ -117,6 +117,7 @@ def _memory():
 
 
 def _all(folder):
+    use_made_up_clock()
     _planning(folder)
     _planning_two_modules()
     _forcing_waits()

@@ -6,8 +6,10 @@ import io
 import os
 import pickle
 import random
+import tempfile
 import threading
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn, optim
@@ -312,15 +314,20 @@ def _keeping_gradients(ddp, view):
     return seen
 
 
-def _made_from_numpy(ddp):
+def _made_from_numpy(ddp, is_mapped):
     """No use count shows the array."""
     array = ddp.module.middle.weight.detach().numpy().copy()
+    if is_mapped:
+        with tempfile.NamedTemporaryFile() as file:
+            array.tofile(file.name)
+            array = np.memmap(file.name, array.dtype, "c", shape=array.shape)
     ddp.module.middle.weight.data = torch.from_numpy(array)
     return usual_loop(ddp, after_step=lambda *_: torch.tensor(array))
 
 
 def _aliases():
-    like_stock(_made_from_numpy, Mlp, shares=(1,))
+    for is_mapped in (False, True):
+        like_stock(functools.partial(_made_from_numpy, is_mapped=is_mapped), Mlp, shares=(1,))
     for make in ALIASES:
         # The first layer's update still waits, since no alias shows it.
         like_stock(functools.partial(_keeping, make_alias=make), Mlp, shares=(1,), deferred_steps=4)

@@ -55,7 +55,9 @@ class Deferred(Synchronous):
         self._context = control.context
         self._step = step = PendingStep(module.reduced, module.device, recorder)
         self._first_use = FirstUse(recorder.clock)
-        self._gathering = Gathering(control.context, settings, sender, step)
+        self._gathering = Gathering(
+            control.context, sender, step, is_deterministic=settings.is_deterministic
+        )
         self._agreement = Agreement(control, module.dense, recorder.clock)
         self._own_buffers: dict[BucketLayout, torch.Tensor] = {}
         self._bytes = sum(each.nbytes for each in module.dense)
@@ -67,9 +69,8 @@ class Deferred(Synchronous):
         optimizers.follow_steps()
         unlock_all = functools.partial(_unlock_all, step, self._first_use)
         self._compiled = CompiledParts(module.ddp, unlock_all)
-        # Autograd adds to `.grad`, and DDP writes to its buckets, without asking any lock.
         self._accumulators = [get_gradient_edge(each).node for each in module.reduced]
-        hooks = [each.register_prehook(step.release) for each in self._accumulators]
+        hooks = [each.register_prehook(step.before_accumulating) for each in self._accumulators]
         self._remove_hooks = weakref.finalize(self, _remove, [self._compiled, *hooks])
 
     @property
@@ -177,7 +178,7 @@ class Deferred(Synchronous):
     def flush(self) -> None:
         self._step.settle("flush()")
         for group in self._step.groups:
-            group.release(set(range(len(group.parameters))) - group.known_norms)
+            group.release()
 
     def salvage(self) -> None:
         self._step.salvage()

@@ -4,7 +4,10 @@ A view holds the storage, and TorchScript or a retained graph holds the C++ tens
 torch's use counts. What those are when nobody else holds on is measured on a tiny DDP module.
 """
 
+import contextlib
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketline._hook.delivery.deferred import torch_internals, worker
-from bucketline._hook.delivery.deferred.torch_internals import use_counts
+from bucketline._hook.delivery.deferred.torch_internals import TensorBase, use_counts
 
 Counts = tuple[int, int]  # of the tensor, and of its storage
 _STEPS_UNTIL_BUCKETS_ARE_FINAL = 3
@@ -29,34 +32,51 @@ class UsualCounts(NamedTuple):
     gradient: Counts  # that is alone in its bucket
     per_neighbor: int  # what each other gradient in the bucket adds, if they share a storage
 
-    def of_gradient(self, neighbors: int) -> Counts:
-        return self.gradient[0], self.gradient[1] + self.per_neighbor * neighbors
+
+def with_storages(tensors: list[Any]) -> list[Any]:
+    """A storage's Python object needs a lock too, since no use count shows who keeps it."""
+    return [*tensors, *map(TensorBase.untyped_storage, tensors)]
 
 
-def are_aliased(tensors: Iterable[torch.Tensor], usual: Iterable[Counts]) -> list[bool]:
-    """Memory that is shared, or borrowed from NumPy or the like, always counts as aliased."""
-    mapped_files, answers = functools.cache(_mapped_files), []
-    for tensor, most in zip(tensors, usual, strict=False):
-        storage = tensor.untyped_storage()
-        holders, views = use_counts(tensor, storage)
-        is_aliased = holders > most[0] or views > most[1] or (tensor.is_cpu and storage.is_shared())
-        if not is_aliased and not storage.resizable():
-            if storage not in _IS_BORROWED:
-                # Pretrained weights often lie in a private mapping of their file.
-                is_own = torch_internals.is_allocated_by_torch(tensor) or any(
-                    storage.data_ptr() in each for each in mapped_files()
-                )
-                _IS_BORROWED[storage] = not is_own
-            is_aliased = _IS_BORROWED[storage]
-        answers.append(is_aliased)
-    return answers
+def has_alias(tensors: list[Any], usual: Counts, more_views: Iterable[int] = ()) -> bool:
+    """Whether any of them has one. Memory that is shared or borrowed counts as aliased."""
+    storages = list(map(TensorBase.untyped_storage, tensors))
+    holders, views = use_counts(tensors, storages)
+    views = map(operator.sub, views, itertools.chain(more_views, itertools.repeat(0)))
+    return (
+        _is_any_borrowed(storages)
+        or max(holders, default=0) > usual[0]
+        or max(views, default=0) > usual[1]
+        or torch_internals.is_any_shared(tensors, storages)
+    )
 
 
-def _mapped_files() -> list[range]:
-    """The addresses of this process's private, writable mappings of files."""
-    rows = map(str.split, Path("/proc/self/maps").read_text(errors="replace").splitlines())
-    bounds = (row[0].split("-") for row in rows if row[1] == "rw-p" and row[4] != "0")
-    return [range(int(start, 16), int(stop, 16)) for start, stop in bounds]
+def _is_any_borrowed(storages: list[torch.UntypedStorage]) -> bool:
+    """From NumPy or the like, whose own object no use count shows."""
+    fixed = list(itertools.filterfalse(torch.UntypedStorage.resizable, storages))
+    if new := [each for each in fixed if each not in _IS_BORROWED]:
+        loaded = _mappings_of_closed_files()
+        for each in new:
+            is_loaded = any(each.data_ptr() in addresses for addresses in loaded)
+            _IS_BORROWED[each] = not is_loaded and not torch_internals.is_allocated_by_torch(each)
+    return any(map(_IS_BORROWED.get, fixed))
+
+
+def _mappings_of_closed_files() -> list[range]:
+    """Torch and safetensors leave loaded weights in a private mapping, and close the file.
+
+    An `np.memmap` or an `mmap` keeps its file open for as long as it lives.
+    """
+    open_files = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            open_files.add(bytes(descriptor.readlink()))
+    mappings = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        bounds, rights, _, _, inode, *path = line.split(maxsplit=5)
+        if rights == b"rw-p" and int(inode) and open_files.isdisjoint(path):
+            mappings.append(range(*(int(each, 16) for each in bounds.split(b"-"))))
+    return mappings
 
 
 def usual_counts(ddp: DistributedDataParallel) -> UsualCounts:
@@ -66,7 +86,8 @@ def usual_counts(ddp: DistributedDataParallel) -> UsualCounts:
 @functools.cache
 def _measured(static_graph: bool, finds_unused: bool, are_views: bool) -> UsualCounts:
     def counts(tensor: Any) -> Counts:
-        return use_counts(tensor, tensor.untyped_storage())
+        (holders,), (views,) = use_counts([tensor], [tensor.untyped_storage()])
+        return holders, views
 
     @torch.enable_grad()
     def measure() -> UsualCounts:

@@ -7,61 +7,50 @@ import torch
 
 from bucketline._comm.context import Context
 from bucketline._hook.backward import Backward, Halved
-from bucketline._hook.delivery.deferred.group import PendingGroup
-from bucketline._hook.delivery.deferred.norms import SharedNorms, Tensors
-from bucketline._hook.delivery.deferred.step import PendingStep
+from bucketline._hook.delivery.deferred.group import GroupLayout, PendingGroup, Step
+from bucketline._hook.delivery.deferred.norms import SharedNorms
 from bucketline._hook.sender import Sender
-from bucketline._hook.settings import Settings
 from bucketline._planning import Group
 
 
 class Gathering:
     def __init__(
-        self, context: Context, settings: Settings, sender: Sender, step: PendingStep
+        self, context: Context, sender: Sender, step: Step, *, is_deterministic: bool
     ) -> None:
-        self._context, self._settings, self._sender, self._step = context, settings, sender, step
-        self._known: dict[Group, tuple[Tensors, PendingGroup]] = {}  # with the buffers they view
+        self._context, self._sender, self._step = context, sender, step
+        self._may_answer = not is_deterministic  # a norm from shares depends on the plan
+        self._layouts: dict[Group, GroupLayout] = {}
 
     def start(self, backward: Backward) -> list[PendingGroup]:
         """Returns the groups in the order they will arrive."""
         in_turn = sorted(backward.halved, key=lambda each: each.group.turn)
-        self._known = {each.group: self._find_or_make(backward, each) for each in in_turn}
-        groups = [group for _, group in self._known.values()]
-        if not groups:
+        self._layouts = {each.group: self._layout_of(backward, each) for each in in_turn}
+        if not in_turn:
             return []
-        counts = [len(each.parameters) for each in groups]
+        counts = [len(each.parameters) for each in self._layouts.values()]
         squares = backward.buffers[0].new_zeros(sum(counts), dtype=torch.float64)
-        # The last to be gathered is the first that was reduce-scattered, as a rule.
-        for halved, group, own in reversed(
-            list(zip(in_turn, groups, squares.split(counts), strict=True))
-        ):
+        parts = dict(zip(self._layouts, squares.split(counts), strict=True))
+        for halved in backward.halved:
             for work in halved.works:
                 work.wait()
-            group.norms.add_own_share(own)
+            self._layouts[halved.group].share.add_to(parts[halved.group])
         earlier_calls = self._sender.calls_in_flight
         summing = self._context.run("all_reduce", squares, async_op=True)
         backward.step.collectives += 1
-        sizes = list(itertools.accumulate(each.late_bytes for each in in_turn))
-        for halved, group, size in zip(in_turn, groups, sizes, strict=True):
-            group.works = [summing, *self._sender.gather(backward, halved)]
-            group.norms.summing, group.reach = summing, size / max(sizes[-1], 1)
+        groups, sizes = [], list(itertools.accumulate(each.late_bytes for each in in_turn))
+        for halved, size in zip(in_turn, sizes, strict=True):
+            works = [summing, *self._sender.gather(backward, halved)]
+            norms = SharedNorms(parts[halved.group], summing, may_answer=self._may_answer)
+            layout, reach = self._layouts[halved.group], size / max(sizes[-1], 1)
+            groups.append(PendingGroup(layout, works, norms, self._step, reach))
         # Only now, so that the link goes from the last whole group straight on to these.
         self._sender.wait_for_first(earlier_calls)
         return groups
 
-    def _find_or_make(self, backward: Backward, halved: Halved) -> tuple[Tensors, PendingGroup]:
+    def _layout_of(self, backward: Backward, halved: Halved) -> GroupLayout:
         buffers = [backward.outgoing[index] for index in halved.group.buckets]
-        known = self._known.get(halved.group)
-        if known is not None and all(map(operator.is_, known[0], buffers)):
+        known = self._layouts.get(halved.group)
+        if known is not None and all(map(operator.is_, known.buffers, buffers)):
             return known
-        flat, buckets = Tensors(), []
-        for index, buffer in zip(halved.group.buckets, buffers, strict=True):
-            layout = backward.layout[index]
-            flat += layout.slices(buffer)
-            buckets.append(
-                dict(zip(layout.parameters, dict(layout.views(buffer)).values(), strict=True))
-            )
-        # A norm from shares depends on the plan, and so on timing.
-        may_answer = not self._settings.is_deterministic
-        norms = SharedNorms(flat, self._sender.own_elements(halved), may_answer=may_answer)
-        return buffers, PendingGroup(buckets, norms, self._step.waiting, self._step.abort)
+        buckets = [backward.layout[index] for index in halved.group.buckets]
+        return GroupLayout(buckets, buffers, self._sender.own_elements(halved))

@@ -16,7 +16,7 @@ def current_streams(device: torch.device) -> set[_streams.Stream]:
 
 @contextlib.contextmanager
 def in_order(device: torch.device, earlier: set[_streams.Stream]) -> Iterator[None]:
-    """The work inside follows the `earlier` streams, and all of torch's streams follow it.
+    """The work inside follows the `earlier` streams, and every stream of the GPU follows it.
 
     Any of them may read the weights next, having synchronized with the optimizer's step alone.
     """
@@ -25,14 +25,12 @@ def in_order(device: torch.device, earlier: set[_streams.Stream]) -> Iterator[No
             current.wait_stream(stream)
     yield
     if _streams.is_gpu(device):
-        end = _streams.mark(device)
-        for stream in earlier | _streams.all_of(device):
-            stream.wait_event(end)
+        _streams.make_all_wait(_streams.mark(device))
 
 
 def may_replay_graphs(device: torch.device) -> bool:
     """A CUDA graph reads through bare addresses, which no lock guards and no use count shows."""
-    return _streams.is_gpu(device) and _streams.has_captured_graph(device)
+    return _streams.is_gpu(device) and _streams.has_made_graph()
 
 
 def refuse_capture(device: torch.device) -> None:

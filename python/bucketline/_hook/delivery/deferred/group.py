@@ -5,92 +5,102 @@ they will write is locked. The first use of any of it waits, runs the queue, and
 """
 
 import collections
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from bucketline import _streams
 from bucketline._comm.context import Work, succeeds_by
 from bucketline._errors import Error
+from bucketline._hook.ddp.layout import Layout
 from bucketline._hook.delivery.deferred import gpu, worker
-from bucketline._hook.delivery.deferred.aliases import UsualCounts, are_aliased
-from bucketline._hook.delivery.deferred.locks import Locks, with_storages
-from bucketline._hook.delivery.deferred.norms import SharedNorms, Tensors
+from bucketline._hook.delivery.deferred.aliases import UsualCounts, has_alias, with_storages
+from bucketline._hook.delivery.deferred.locks import Locks
+from bucketline._hook.delivery.deferred.norms import OwnShare, SharedNorms, Tensors
 from bucketline._hook.delivery.deferred.placeholder import Placeholder
 from bucketline._hook.delivery.deferred.torch_internals import TensorBase
 
-# Times a wait with this cause and reach. It yields what to call when the gradients have arrived.
-Waiting = Callable[[str | None, float], AbstractContextManager[Callable[[], None]]]
+
+class Step(Protocol):
+    def waiting(
+        self, cause: str | None, reach: float
+    ) -> AbstractContextManager[Callable[[], None]]: ...
+    def abort(self, reason: str) -> None: ...
 
 
-class PendingGroup(Locks):
-    """It serves step after step. Its parameters are known by their positions."""
+class GroupLayout:
+    """What a group keeps from step to step. Its parameters are known by their positions."""
 
-    works: Sequence[Work] = ()  # the all-gathers
-    reach = 0.0  # the share of the step's late bytes that arrive no later than these
-    is_pending = False
+    def __init__(self, buckets: Layout, buffers: Tensors, own: Iterable[tuple[int, int]]) -> None:
+        pairs = list(zip(buckets, buffers, strict=True))
+        self.buffers = buffers
+        self.parameters: list[Any] = [each for bucket in buckets for each in bucket.parameters]
+        self.received = [view for bucket, buffer in pairs for _, view in bucket.views(buffer)]
+        self.neighbors = [len(bucket.key) - 1 for bucket in buckets for _ in bucket.key]
+        self.share = OwnShare([each for b, buffer in pairs for each in b.slices(buffer)], own)
+        self.templates = Placeholder.templates(self.received)
+        self.locks = Locks(lambda _: None)
+
+
+class PendingGroup:
+    """One step's. `reach` is the share of the step's late bytes that arrive no later than its."""
+
+    is_pending = True
     _failure: Error | None = None
 
     def __init__(
-        self,
-        buckets: Sequence[dict[Any, torch.Tensor]],
-        norms: SharedNorms,
-        waiting: Waiting,
-        abort: Callable[[str], None],
+        self, layout: GroupLayout, works: list[Work], norms: SharedNorms, step: Step, reach: float
     ) -> None:
-        """Each bucket gives its parameters' views of it."""
-        super().__init__()
-        self.norms, self._waiting, self._abort = norms, waiting, abort
-        self.parameters: list[Any] = [each for bucket in buckets for each in bucket]
-        self.received = [view for bucket in buckets for view in bucket.values()]
-        self._neighbors = [len(bucket) - 1 for bucket in buckets for _ in bucket]
-        self._templates = Placeholder.templates(self.received)
+        self._layout, self._works, self._step, self._reach = layout, works, step, reach
+        self.parameters, self.received, self.norms = layout.parameters, layout.received, norms
+        self.locks, layout.locks.before_use = layout.locks, self._before_use
         self._dtype, self._device = self.received[0].dtype.to_real(), self.received[0].device
-        self.known_norms: set[int] = set()  # where the shared norm holds
         self.updating: set[int] = set()
         self._queue: collections.deque[tuple[Callable[[], object], int]] = collections.deque()
-        self._streams: set[_streams.Stream] = set()  # on which the queue's operands were made
+        self._streams = gpu.current_streams(self._device)  # that have made the queue's operands
         # Weak, so that `zero_grad` frees the memory as usual.
-        self._placeholders: dict[int, weakref.ref[Placeholder]] = {}
-        self._gradients: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._gradients: dict[int, weakref.ref[Any]] = {}
+        self._placeholders: list[weakref.ref[Placeholder]] = []
 
     def replace_gradients(self, usual: UsualCounts, versions: dict[int, int]) -> bool:
         """In the worker, after DDP has written them. Returns whether one has an alias.
 
         If no rank has used a parameter, DDP leaves its gradient with the version in `versions`.
         """
-        gradients = {
+        by_position = {
             at: gradient
             for at, each in enumerate(self.parameters)
             if (gradient := each.grad) is not None
             and (versions.get(id(each)) != gradient._version or self._is_received(at, gradient))
         }
-        has_alias = any(type(each) is not torch.Tensor for each in gradients.values()) or any(
-            are_aliased(
-                gradients.values(), (usual.of_gradient(self._neighbors[at]) for at in gradients)
-            )
-        )
-        for at, gradient in gradients.items():
-            placeholder = Placeholder.install(self.parameters[at], self._templates[at], self, at)
-            self._placeholders[at], self._gradients[at] = (
-                weakref.ref(placeholder),
-                weakref.ref(gradient),
-            )
-        self.lock(with_storages(list(gradients.values())), holds=False)
-        self.known_norms = set(gradients)
+        gradients = list(by_position.values())
+        in_bucket = (usual.per_neighbor * self._layout.neighbors[at] for at in by_position)
+        are_plain = set(map(type, gradients)) <= {torch.Tensor}
+        is_aliased = not are_plain or has_alias(gradients, usual.gradient, in_bucket)
+        self._gradients = dict(zip(by_position, map(weakref.ref, gradients), strict=True))
+        for at in by_position:
+            placeholder = Placeholder.install(self, at, self._layout.templates[at])
+            self._placeholders.append(weakref.ref(placeholder))
+        self.locks.lock(with_storages(gradients), holds=False)
+        self.norms.known.update(by_position)
         self._streams |= gpu.current_streams(self._device)
-        return has_alias
+        return is_aliased
 
-    def has_placeholder(self, at: int) -> bool:
-        """Whether the user has left it in `.grad`."""
-        gradient = self.parameters[at].grad
-        return type(gradient) is Placeholder and gradient.source is self and gradient.position == at
+    def installed(self) -> dict[int, torch.Tensor]:
+        """The real gradients whose placeholders the user has left in `.grad`."""
+        return {
+            at: gradient.gradient
+            for at, each in enumerate(self.parameters)
+            if type(gradient := each.grad) is Placeholder
+            and gradient.source is self
+            and gradient.position == at
+        }
 
     def norms_of(self, positions: list[int], dtype: torch.dtype | None) -> Tensors:
-        if not self.norms.may_answer or not self.known_norms.issuperset(positions):
+        if not self.norms.may_answer or not self.norms.known.issuperset(positions):
             self.settle("taking a norm that the ranks do not share")
             return list(torch._foreach_norm(self._arrived(positions), 2, dtype=dtype))
         arrived = None if self.is_pending else self._arrived(positions)
@@ -99,7 +109,7 @@ class PendingGroup(Locks):
     def flag_overflow(self, positions: list[int], found_inf: torch.Tensor) -> torch.Tensor:
         """Returns the flag for torch's own check, which may run after the scaler has moved on."""
         # The square of a finite float64 can overflow, which no wider type would show.
-        if self._dtype == torch.float64 or not self.known_norms.issuperset(positions):
+        if self._dtype == torch.float64 or not self.norms.known.issuperset(positions):
             self.settle("checking these gradients for overflow")
         if not self.is_pending:
             return found_inf
@@ -108,13 +118,13 @@ class PendingGroup(Locks):
 
     def change(self, positions: list[int], run: Callable[..., Any], factor: Any) -> None:
         """If it multiplies the gradients by a `factor`, their norms stay known."""
-        if is_scaling := factor is not None and self.known_norms.issuperset(positions):
+        if is_scaling := factor is not None and self.norms.known.issuperset(positions):
             self.norms.scale(positions, factor)
         else:
-            self.known_norms.difference_update(positions)
+            self.norms.known.difference_update(positions)
         if self.is_pending:
             self.queue(lambda: run([self.received[at] for at in positions]))
-            if not self.works:  # another thread has begun to run the queue
+            if not self._works:  # another thread has begun to run the queue
                 self.settle(None)
         elif is_scaling:
             self.norms.rescale_local(positions, self._arrived(positions), run)
@@ -125,77 +135,61 @@ class PendingGroup(Locks):
         self._queue.append((run, scratch_bytes))
         self._streams |= gpu.current_streams(self._device)
 
-    def before_use(self, locked: Any) -> None:
-        is_parameter = any(each is locked for each in self.parameters)
-        self.settle("using a parameter" if is_parameter else "using a gradient or optimizer state")
-        self.unlock([locked])
-
     def settle(self, cause: str | None) -> None:
         """One rank may do this alone. `cause` is for the report."""
-
-        def wait_and_run() -> None:
-            for work in self.works:
-                work.wait()
-            on_arrival()
-            self._run_queue()
-
         if self.is_pending or self._queue:
             gpu.refuse_capture(self._device)
-            with self._waiting(cause, self.reach) as on_arrival:
-                worker.run(wait_and_run, self._device)
+            with self._step.waiting(cause, self._reach) as on_arrival:
+                self.wait_and_run(on_arrival)
 
-    def settle_on_arrival(self, works: Sequence[Work]) -> None:
-        """For a background thread, which does nothing if it finds the group in a later step."""
-        for work in works:
-            work.wait()
-        worker.run(lambda: self._run_queue() if works and self.works is works else None)
+    def wait_and_run(self, on_arrival: Callable[[], None] = lambda: None) -> None:
+        worker.run(functools.partial(self._run_queue, on_arrival), self._device, self._works)
 
-    def release(self, positions: Iterable[int] | None = None) -> None:
-        """Leaves ordinary gradients there, or everywhere. The group must have settled."""
-        for at in self._placeholders.keys() & (
-            self._placeholders if positions is None else positions
-        ):
-            if (placeholder := self._placeholders[at]()) is not None:
-                if self.has_placeholder(at):
-                    self.parameters[at].grad = placeholder.gradient
-                placeholder.source = None
-            self.known_norms.discard(at)
-            del self._placeholders[at], self._gradients[at]
+    def release(self) -> None:
+        """Puts the real gradients back, unless their shared norms hold. It must have settled."""
+        for at, gradient in self.installed().items():
+            if at not in self.norms.known:
+                self.parameters[at].grad = gradient
+        self.give_memory()
 
-    def unlock_all(self) -> None:
-        super().unlock_all()
-        alive = [
-            each for reference in self._gradients.values() if (each := reference()) is not None
-        ]
-        self.unlock(with_storages(alive))
+    def give_memory(self) -> None:
+        """To the placeholders that anybody still holds. It must have settled."""
+        if alive := _alive(self._placeholders):
+            worker.run(lambda: list(map(Placeholder.give_memory, alive)))
+        self._placeholders = []
 
     def drop_unless_arrived(self) -> int:
-        """After the job has failed. Returns the number of updates that are lost."""
-        if all(succeeds_by(work, 0) for work in self.works):
+        """In the worker, after the job has failed. Returns the number of updates that are lost."""
+        if all(succeeds_by(work, 0) for work in self._works):
             return 0
         lost = len(self.updating)
-        self.works, self.is_pending, self.updating = (), False, set()
         self._queue.clear()
-        self.unlock_all()
-        for at in filter(self.has_placeholder, self._placeholders):
+        self._end()
+        for at in self.installed():
             self.parameters[at].grad = None
-        self.release()
+        self.norms.known.clear()
         return lost
 
-    def _run_queue(self) -> None:
-        """In the worker, after the wait for the all-gathers."""
+    def _before_use(self, locked: Any) -> None:
+        is_parameter = any(each is locked for each in self.parameters)
+        self.settle("using a parameter" if is_parameter else "using a gradient or optimizer state")
+
+    def _run_queue(self, on_arrival: Callable[[], None]) -> None:
+        on_arrival()
         if self._failure is not None:
             raise self._failure
         if not self.is_pending and not self._queue:
             return  # another thread came first
-        self.works = ()
+        self._works = []
         with gpu.in_order(self._device, self._streams):
             while self._queue:
                 self._run(*self._queue[0])
                 self._queue.popleft()
-            self._fill_gradients()
-        self.unlock_all()
-        self.is_pending, self.updating, self._streams = False, set(), set()
+            for at, reference in self._gradients.items():
+                if (gradient := reference()) is not None and not self._is_received(at, gradient):
+                    TensorBase.detach(gradient).copy_(self.received[at])
+            self.norms.remember_local(self.received)
+        self._end()
 
     def _run(self, run: Callable[[], object], scratch_bytes: int) -> None:
         # If memory is short, this raises before anything has changed, and the next use tries again.
@@ -207,24 +201,21 @@ class PendingGroup(Locks):
             self._failure = Error(
                 f"{reason}. These weights are spoilt; restart from the last checkpoint"
             )
-            self._abort(reason)
+            self._step.abort(reason)
             raise self._failure from error
 
-    def _fill_gradients(self) -> None:
-        """Those that anybody still holds get their values."""
-        for at, reference in self._gradients.items():
-            if (gradient := reference()) is None:
-                continue
-            if not self._is_received(at, gradient):
-                TensorBase.detach(gradient).copy_(self.received[at])
-            if (placeholder := self._placeholders[at]()) is not None:
-                placeholder.give_memory(TensorBase.detach(gradient))
-        if known := list(self.known_norms):
-            self.norms.remember_local(known, [self.received[at] for at in known])
+    def _end(self) -> None:
+        self.locks.unlock_all()
+        self.locks.unlock(with_storages(_alive(self._gradients.values())))
+        self._works, self.is_pending, self.updating = [], False, set()
 
     def _is_received(self, at: int, gradient: torch.Tensor) -> bool:
         """As under `gradient_as_bucket_view`."""
         return bool(TensorBase.data_ptr(gradient) == self.received[at].data_ptr())
 
     def _arrived(self, positions: list[int]) -> Tensors:
-        return [self._gradients[at]() for at in positions]  # type: ignore[misc]
+        return _alive([self._gradients[at] for at in positions])
+
+
+def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]

@@ -2,7 +2,7 @@
 
 A locked object has a class that is no subclass of `torch.Tensor`. Python code finds none of the
 usual attributes there. C++ code asks `isinstance` before it unwraps a tensor, and Python answers
-that through `__class__`, as for any proxy. Both tell the owner, who gives the real class back.
+that through `__class__`, as for any proxy. Both tell the owner, and give the real class back.
 """
 
 import functools
@@ -14,14 +14,18 @@ import torch
 
 from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.delivery.deferred import torch_internals
-from bucketline._hook.delivery.deferred.torch_internals import TensorBase, without_torch_functions
+from bucketline._hook.delivery.deferred.torch_internals import (
+    TensorBase,
+    skipped_by_compiler,
+    without_torch_functions,
+)
 
 CURE = "call bucketline.state_of(ddp).flush() first"
 
-# All that a locked tensor answers without telling its owner.
+# All that a locked tensor does without telling its owner.
 _METADATA_NAMES = """size dim numel stride element_size is_floating_point is_complex shape ndim
-    dtype device layout nbytes requires_grad grad_fn is_cpu is_cuda is_meta is_leaf is_sparse
-    is_quantized"""
+    dtype device layout nbytes requires_grad requires_grad_ grad_fn is_cpu is_cuda is_meta is_leaf
+    is_sparse is_quantized"""
 METADATA = {
     each if callable(each) else each.__get__
     for each in (vars(TensorBase)[name] for name in _METADATA_NAMES.split())
@@ -32,11 +36,12 @@ _set_class = vars(object)["__class__"].__set__
 
 
 class Locks:
-    """An owner of locks. What it has locked keeps it alive."""
+    """What it has locked keeps it alive, and with it the owner."""
 
-    def __init__(self, *, locks_grad: bool = False) -> None:
+    def __init__(self, before_use: Callable[[Any], object], *, locks_grad: bool = False) -> None:
         """Unless it `locks_grad`, a locked tensor's `.grad` can be read and set freely."""
-        members: dict[str, Any] = {"_owner": self, "__slots__": ()}
+        self.before_use = before_use  # if it raises, the lock stays on
+        members: dict[str, Any] = {"_locks": self, "__slots__": ()}
         if not locks_grad:
             members["grad"] = property(_get_grad, _set_grad, _set_grad)
         self._locked_classes = {
@@ -46,10 +51,6 @@ class Locks:
         self._plain_classes = {locked: plain for plain, locked in self._locked_classes.items()}
         self._held: list[Any] = []
         self._detached: dict[int, Any] = {}
-
-    def before_use(self, locked: Any) -> None:
-        """Must unlock it, or raise."""
-        raise NotImplementedError
 
     def lock(self, values: Sequence[Any], *, holds: bool = True) -> None:
         """Unless it `holds` them, they may be freed, and `unlock_all` leaves them out."""
@@ -80,35 +81,23 @@ class Locks:
             alias.__class__ = own
         return alias
 
-    @never_compiled
-    def _requires_grad_(self, locked: Any, requires_grad: bool = True) -> Any:
-        """`nn.Parameter(p)` calls this on the alias."""
-        if id(locked) not in self._detached:
-            use(locked)
-        with without_torch_functions():
-            return TensorBase.requires_grad_(locked, requires_grad)
-
 
 @never_compiled
 def use(value: Any) -> Any:
     """Returns it unlocked, whoever the owner is."""
-    if isinstance(owner := getattr(type(value), "_owner", None), Locks):
-        owner.before_use(value)
+    if isinstance(locks := getattr(type(value), "_locks", None), Locks):
+        locks.before_use(value)
+        locks.unlock([value])
     return value
 
 
-def with_storages(tensors: list[Any]) -> list[Any]:
-    """A storage's Python object needs a lock too, since no use count shows who keeps it."""
-    return [*tensors, *map(TensorBase.untyped_storage, tensors)]
-
-
-@never_compiled
+@skipped_by_compiler
 def _get_grad(locked: Any) -> Any:
     with without_torch_functions():
         return TensorBase.grad.__get__(locked)
 
 
-@never_compiled
+@skipped_by_compiler
 def _set_grad(locked: Any, gradient: torch.Tensor | None = None) -> None:
     with without_torch_functions():
         TensorBase.grad.__set__(locked, gradient)
@@ -143,8 +132,7 @@ def _locked_base(plain: type) -> type:
         return _new_class(plain, torch_internals.StorageBase, members)
     for name in _METADATA_NAMES.split():
         del members[name]
-    members["detach"] = property(lambda v: functools.partial(v._owner._detach, v))
-    members["requires_grad_"] = property(lambda v: functools.partial(v._owner._requires_grad_, v))
+    members["detach"] = property(lambda v: functools.partial(v._locks._detach, v))
     members["__torch_function__"] = classmethod(_torch_function)
     return _new_class(plain, TensorBase, members)
 

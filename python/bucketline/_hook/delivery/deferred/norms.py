@@ -18,35 +18,39 @@ from bucketline._comm.context import Work
 Tensors = list[torch.Tensor]
 
 
-class SharedNorms:
-    summing: Work  # the all-reduce of the squares
+class OwnShare:
+    """The pieces of a group's gradients whose averages this rank gets first."""
 
-    def __init__(self, flat: Tensors, own: Iterable[tuple[int, int]], *, may_answer: bool) -> None:
-        """`own` has the ranges of all these gradients' elements whose averages this rank gets."""
-        self.may_answer = may_answer
+    def __init__(self, flat: Tensors, ranges: Iterable[tuple[int, int]]) -> None:
         starts = [0, *itertools.accumulate(map(torch.numel, flat))]
-        self._pieces, owners = list[torch.Tensor](), []
-        for start, stop in own:
+        self._pieces, owners = Tensors(), []
+        for start, stop in ranges:
             for at in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
                 self._pieces.append(flat[at][max(0, start - starts[at]) : stop - starts[at]])
                 owners.append(at)
         self._owners = torch.tensor(owners, dtype=torch.int64).to(flat[0].device, non_blocking=True)
-        self._local: dict[int, torch.Tensor] = {}  # by position, of gradients that came early
 
-    def add_own_share(self, squares: torch.Tensor) -> None:
+    def add_to(self, squares: torch.Tensor) -> None:
         """The squares are float64, so that they are finite unless a value is not."""
-        self._squares = squares
         if not self._pieces:
             return
         # On a CPU float64 would cost a copy, and looking at a narrower result first costs no wait.
-        is_on_cpu = not _streams.is_gpu(squares.device)
-        if not is_on_cpu or not (norms := _norms(self._pieces)).isfinite().all():
+        if _streams.is_gpu(squares.device) or not (norms := _norms(self._pieces)).isfinite().all():
             norms = _norms(self._pieces, torch.float64)
         squares.index_add_(0, self._owners, norms.double().square_())
 
+
+class SharedNorms:
+    """Those of one step. `arrived` always stands for the gradients at `positions`."""
+
+    def __init__(self, squares: torch.Tensor, summing: Work, *, may_answer: bool) -> None:
+        self._squares, self._summing, self.may_answer = squares, summing, may_answer
+        self.known: set[int] = set()  # where the shared norm holds
+        self._local: dict[int, torch.Tensor] = {}  # of gradients that came early
+
     def answer(self, positions: list[int], dtype: torch.dtype, arrived: Tensors | None) -> Tensors:
         """The sum overflows where torch's own would."""
-        self.summing.wait()
+        self._summing.wait()
         table = self._squares.to(torch.promote_types(dtype, torch.float32)).sqrt().to(dtype)
         rows = table.unbind() if len(positions) > 1 else table
         norms = [rows[at] for at in positions]
@@ -62,8 +66,10 @@ class SharedNorms:
         wide = factor.double() if isinstance(factor, torch.Tensor) else factor
         torch._foreach_mul_(self._squares_at(positions), wide * wide)
 
-    def remember_local(self, positions: list[int], arrived: Tensors) -> None:
-        self._local = dict(zip(positions, _norms(arrived), strict=True))
+    def remember_local(self, received: Tensors) -> None:
+        if self.known:
+            norms = _norms([received[at] for at in self.known])
+            self._local = dict(zip(self.known, norms, strict=True))
 
     def rescale_local(
         self, positions: list[int], arrived: Tensors, run: Callable[..., Any]
@@ -76,9 +82,9 @@ class SharedNorms:
     def _are_same(self, positions: list[int], local: torch.Tensor) -> torch.Tensor:
         return local == torch.stack([self._local[at] for at in positions])
 
-    def _squares_at(self, positions: list[int]) -> list[torch.Tensor]:
+    def _squares_at(self, positions: list[int]) -> Tensors:
         """Views, since a list of indices would have to be copied to the GPU."""
-        self.summing.wait()
+        self._summing.wait()
         if len(positions) == len(set(positions)) == len(self._squares):
             return [self._squares]
         return [self._squares.narrow(0, at, 1) for at in positions]

@@ -6,7 +6,6 @@ state. The user's optimizer is never changed, so an interruption leaves nothing 
 
 import collections
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch.utils.hooks import RemovableHandle
 from bucketline import _streams
 from bucketline._hook.ddp.compiler import is_under_compiler, never_compiled
 from bucketline._hook.delivery.deferred import gpu, worker
-from bucketline._hook.delivery.deferred.aliases import UsualCounts, are_aliased
+from bucketline._hook.delivery.deferred.aliases import UsualCounts, has_alias, with_storages
 from bucketline._hook.delivery.deferred.group import PendingGroup
-from bucketline._hook.delivery.deferred.locks import with_storages
+from bucketline._hook.delivery.deferred.norms import Tensors
 from bucketline._hook.delivery.deferred.step import STEPS, PendingStep
 from bucketline._hook.delivery.deferred.torch_internals import TensorBase, step_pre_hooks
 from bucketline._hook.record.clock import Mark
@@ -103,123 +102,110 @@ def _postpone(
 ) -> Optimizer:
     """Returns an optimizer for the rest, whose tensors are all ordinary ones."""
     _STARTS[:] = [(step, step.recorder.clock.now()) for step in steps]
-    postponed: set[int] = set()
+    rest = dict(numbers)
     for step in (each for each in steps if each.groups):
-        pieces: dict[PendingGroup, list[int]] = {}
-        for group in step.groups:
-            if own := [at for at, each in enumerate(group.parameters) if id(each) in numbers]:
-                pieces[group] = own
-                group.known_norms.difference_update(own)  # an optimizer may change the gradients
-        if cause := whole or (gpu.may_replay_graphs(step.device) and "a CUDA graph"):
-            causes = dict.fromkeys(pieces, cause)
-        else:
-            queue = functools.partial(
-                _queue_updates, optimizer, numbers, pieces, step.usual, postponed
-            )
-            causes = worker.run(queue, step.device)
-        for group, cause in causes.items():
+        reason = whole or ("a CUDA graph" if gpu.may_replay_graphs(step.device) else None)
+        queue = functools.partial(_queue_updates, optimizer, rest, step, reason)
+        for group, cause in worker.run(queue, step.device).items():
             group.settle(cause)
-            group.release(pieces[group])
-    if not postponed:
+            group.release()
+    if len(rest) == len(numbers):
         return optimizer
     groups = [
-        {**group, "params": [each for each in group["params"] if id(each) not in postponed]}
+        {**group, "params": [each for each in group["params"] if id(each) in rest]}
         for group in optimizer.param_groups
     ]
     return _copy(optimizer, {}, groups)
 
 
 def _queue_updates(
-    optimizer: Optimizer,
-    numbers: _Numbers,
-    pieces: dict[PendingGroup, list[int]],
-    usual: UsualCounts,
-    postponed: set[int],
+    optimizer: Optimizer, rest: _Numbers, step: PendingStep, whole: str | None
 ) -> dict[PendingGroup, str]:
-    """In the worker. Returns the groups that cannot wait, each with the reason."""
-    frozen = _copy(optimizer, _frozen(vars(optimizer)), list(map(_frozen, optimizer.param_groups)))
-    causes = {}
-    for group, listed in pieces.items():
-        positions = list(filter(group.has_placeholder, listed))
-        if not group.is_pending or not group.updating.isdisjoint(listed):
-            causes[group] = "a second step of the optimizer"
-        elif positions:
-            update = _Update(frozen, numbers, group, positions)
-            if cause := update.why_not_later(usual):
-                causes[group] = cause
-                continue
-            group.queue(update.run, update.scratch_bytes())
-            group.lock(with_storages(update.parameters + update.state))
-            group.updating.update(positions)
-            postponed.update(map(id, update.parameters))
+    """In the worker. Takes them out of `rest`, and returns why each other group cannot wait."""
+    causes, frozen = {}, optimizer if whole else _frozen(optimizer)
+    for group in step.groups:
+        listed = [at for at, each in enumerate(group.parameters) if id(each) in rest]
+        group.norms.known.difference_update(listed)  # an optimizer may change the gradients
+        if listed and (cause := whole or _queue_update(frozen, rest, group, listed, step.usual)):
+            causes[group] = cause
     return causes
 
 
-class _Update:
-    """The step of some parameters. Flat lists spare the garbage collector an object for each."""
-
-    def __init__(
-        self, frozen: Optimizer, numbers: _Numbers, group: PendingGroup, positions: list[int]
-    ) -> None:
-        self._frozen = frozen
-        self.parameters = [group.parameters[at] for at in positions]
-        self._gradients = [group.received[at] for at in positions]
-        self._numbers = [numbers[id(each)] for each in self.parameters]
-        states = [frozen.state.get(each, {}) for each in self.parameters]
-        self._counts = list(map(len, states))
-        self._names = [name for each in states for name in each]
-        self.state = [value for each in states for value in each.values()]
-
-    def why_not_later(self, usual: UsualCounts) -> str | None:
-        is_sgd, options = type(self._frozen) is optim.SGD, self._frozen.param_groups
-        stateless = (at for at, count in zip(self._numbers, self._counts, strict=True) if not count)
-        if any(not is_sgd or options[at]["momentum"] for at in stateless):
-            return "the optimizer's first step"
-        if set(map(type, self.parameters)) - {torch.nn.Parameter}:
-            return "a parameter with a class of its own"
-        if set(map(type, self.state)) - {torch.Tensor}:
-            return "optimizer state that is no plain tensor"
-        if any(are_aliased(self.parameters, itertools.repeat(usual.parameter))):
-            return "a kept alias of a parameter, such as a state_dict()"
-        if any(are_aliased(self.state, itertools.repeat(usual.tensor))):
-            return "a kept view of the optimizer's state"
+def _queue_update(
+    frozen: Optimizer, rest: _Numbers, group: PendingGroup, listed: list[int], usual: UsualCounts
+) -> str | None:
+    """Or else returns why the group cannot wait."""
+    if not group.is_pending or not group.updating.isdisjoint(listed):
+        return "a second step of the optimizer"
+    if not (positions := list(filter(group.installed().__contains__, listed))):
         return None
-
-    def scratch_bytes(self) -> int:
-        """About the most that these optimizers take at once."""
-        options = self._frozen.param_groups[self._numbers[0]]
-        if options.get("fused"):
-            return 0
-        if (at_once := options.get("foreach")) is None:
-            at_once = _streams.is_gpu(self._gradients[0].device)
-        sizes = [each.nbytes for each in self._gradients]
-        return max(3 * max(sizes), 2 * sum(sizes) if at_once else 0)
-
-    def run(self) -> None:
-        """It works on aliases of its own, so the locks stay on until it has ended."""
-        options = self._frozen.param_groups
-        groups = {at: {**options[at], "params": []} for at in sorted(set(self._numbers))}
-        piece = _copy(self._frozen, {"state": collections.defaultdict(dict)}, list(groups.values()))
-        weights = map(TensorBase.detach, self.parameters)
-        state = zip(self._names, map(TensorBase.detach, self.state), strict=True)
-        for weight, gradient, at, count in zip(
-            weights, self._gradients, self._numbers, self._counts, strict=True
-        ):
-            weight.grad = gradient
-            groups[at]["params"].append(weight)
-            piece.state[weight] = dict(itertools.islice(state, count))
-        vars(type(piece).step)["__wrapped__"](piece)  # without the hooks, which have run
+    parameters = [group.parameters[at] for at in positions]
+    states = [dict(frozen.state.get(each, ())) for each in parameters]
+    state = [value for each in states for value in each.values()]
+    is_sgd, options = type(frozen) is optim.SGD, frozen.param_groups
+    stateless = (rest[id(each)] for each, own in zip(parameters, states, strict=True) if not own)
+    if any(not is_sgd or options[number]["momentum"] for number in stateless):
+        return "the optimizer's first step"
+    if set(map(type, parameters)) - {torch.nn.Parameter}:
+        return "a parameter with a class of its own"
+    if set(map(type, state)) - {torch.Tensor}:
+        return "optimizer state that is no plain tensor"
+    if has_alias(parameters, usual.parameter):
+        return "a kept alias of a parameter, such as a state_dict()"
+    if has_alias(state, usual.tensor):
+        return "a kept view of the optimizer's state"
+    numbers = [rest.pop(id(each)) for each in parameters]
+    gradients = [group.received[at] for at in positions]
+    update = functools.partial(_update, frozen, parameters, gradients, states, numbers)
+    group.queue(update, _scratch_bytes(options[numbers[0]], gradients))
+    group.locks.lock(with_storages(parameters + state))
+    group.updating.update(positions)
+    return None
 
 
-def _frozen(options: dict[str, Any]) -> dict[str, Any]:
-    """As they are now, since a scheduler or GradScaler changes them after the step."""
+def _update(
+    frozen: Optimizer,
+    parameters: Tensors,
+    gradients: Tensors,
+    states: list[dict[str, torch.Tensor]],
+    numbers: list[int],
+) -> None:
+    """It works on aliases of its own, so the locks stay on until it has ended."""
+    groups = {at: {**frozen.param_groups[at], "params": []} for at in sorted(set(numbers))}
+    piece = _copy(frozen, {"state": collections.defaultdict(dict)}, list(groups.values()))
+    detach = TensorBase.detach
+    for weight, gradient, state, number in zip(
+        map(detach, parameters), gradients, states, numbers, strict=True
+    ):
+        weight.grad = gradient
+        groups[number]["params"].append(weight)
+        piece.state[weight] = {name: detach(value) for name, value in state.items()}
+    vars(type(piece).step)["__wrapped__"](piece)  # without the hooks, which have run
+
+
+def _scratch_bytes(options: dict[str, Any], gradients: Tensors) -> int:
+    """About the most that these optimizers take at once."""
+    if options.get("fused"):
+        return 0
+    if (at_once := options.get("foreach")) is None:
+        at_once = _streams.is_gpu(gradients[0].device)
+    sizes = [each.nbytes for each in gradients]
+    return max(3 * max(sizes), 2 * sum(sizes) if at_once else 0)
+
+
+def _frozen(optimizer: Optimizer) -> Optimizer:
+    """With the options as they are now, since a scheduler or GradScaler changes them afterwards."""
 
     def copied(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(copied, value))
         return value.clone() if isinstance(value, torch.Tensor) else value
 
-    return {name: copied(value) for name, value in options.items() if name not in _NO_OPTIONS}
+    own, *groups = (
+        {name: copied(value) for name, value in each.items() if name not in _NO_OPTIONS}
+        for each in (vars(optimizer), *optimizer.param_groups)
+    )
+    return _copy(optimizer, own, groups)
 
 
 def _copy(like: Optimizer, changes: dict[str, Any], groups: list[Any]) -> Optimizer:

@@ -13,21 +13,25 @@ from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.delivery.deferred import torch_internals
 from bucketline._hook.delivery.deferred.locks import METADATA, use
 from bucketline._hook.delivery.deferred.norms import Tensors
+from bucketline._hook.delivery.deferred.torch_internals import unscale_
 
 _NO_MEMORY = (
     "with overlap_forward=True this gradient has no memory until it has arrived; "
     "pass its detach() instead, or call bucketline.state_of(ddp).flush() first"
 )
-_SIZES: dict[int, Callable[[torch.Tensor], Any]] = {
-    id(getattr(torch.ops.aten, name).default): getattr(torch.Tensor, name.removeprefix("sym_"))
-    for name in ("size", "sym_size", "dim", "numel", "sym_numel")
-}
+_ATEN = torch.ops.aten
+_SYM_SIZE, _NUMEL = _ATEN.sym_size.default, _ATEN.numel.default
+_SIZES = (_SYM_SIZE, _NUMEL, _ATEN.size.default, _ATEN.dim.default, _ATEN.sym_numel.default)
 
 
 class Source(Protocol):
     """The group that brings the gradients. It knows each by its position."""
 
+    parameters: list[Any]
+    received: Tensors
+
     def settle(self, cause: str | None) -> None: ...
+    def give_memory(self) -> None: ...
     def norms_of(self, positions: list[int], dtype: torch.dtype | None) -> Tensors: ...
     def flag_overflow(self, positions: list[int], found_inf: torch.Tensor) -> torch.Tensor: ...
     def change(self, positions: list[int], run: Callable[..., Any], factor: Any) -> None: ...
@@ -35,12 +39,12 @@ class Source(Protocol):
 
 class Placeholder(torch.Tensor):
     # Without a dict it is less work for the garbage collector.
-    __slots__ = ("gradient", "has_memory", "like", "position", "source")
+    __slots__ = ("gradient", "has_memory", "position", "source")
     gradient: torch.Tensor  # the real one, which is locked until its values have arrived
-    source: Source | None  # until the next backward pass
+    source: Source
     position: int
-    like: torch.Tensor  # has the same metadata
     has_memory: bool
+    like = property(lambda self: self.source.received[self.position])  # has the same metadata
     # Faster than through __torch_function__.
     is_sparse, grad_fn = False, None
     dtype = property(lambda self: self.like.dtype)
@@ -55,23 +59,23 @@ class Placeholder(torch.Tensor):
         return templates
 
     @staticmethod
-    def install(parameter: Any, template: torch.Tensor, source: Source, at: int) -> "Placeholder":
+    def install(source: Source, position: int, template: torch.Tensor) -> "Placeholder":
         """Takes the place of the parameter's gradient. Torch functions must be off."""
         self: Placeholder = torch_internals.as_subclass(Placeholder, template)
-        self.gradient, self.like, self.source, self.position = parameter.grad, template, source, at
+        parameter = source.parameters[position]
+        self.gradient, self.source, self.position = parameter.grad, source, position
         self.has_memory = True  # for the setter, which asks for the size
         parameter.grad = self
         self.has_memory = False
         return self
 
-    def give_memory(self, values: torch.Tensor) -> None:
+    def give_memory(self) -> None:
         """For C++ code that holds the placeholder itself. Torch functions must be off."""
-        self.has_memory, self.like = True, values
-        self.data = torch_internals.as_subclass(Placeholder, values)
+        self.has_memory = True
+        self.data = torch_internals.as_subclass(Placeholder, self.gradient)
 
-    def awaited(self, cause: str = "reading a gradient") -> torch.Tensor:
-        if self.source is not None:
-            self.source.settle(cause)
+    def awaited(self) -> torch.Tensor:
+        self.source.settle("reading a gradient")
         gradient: torch.Tensor = use(self.gradient)
         return gradient
 
@@ -85,7 +89,7 @@ class Placeholder(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _OF_THE_TEMPLATE:
+        if function in _OF_A_LIKE_TENSOR:
             return function(args[0].like, *args[1:], **(kwargs or {}))
         if args and (handler := _HANDLERS.get(function)):
             is_one = isinstance(args[0], torch.Tensor)
@@ -95,17 +99,26 @@ class Placeholder(torch.Tensor):
         return _call_with_real(function, args, kwargs)
 
     @classmethod
-    @never_compiled
+    @torch_internals.skipped_by_compiler
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if question := _SIZES.get(id(function)):
-            if args[0].has_memory:
-                return question(args[0].like)
-            # `data_ptr()` asks for this after it has taken the null pointer.
-            if function is torch.ops.aten.numel.default and not torch_internals.CAN_FORBID_POINTERS:
-                raise RuntimeError(_NO_MEMORY)
+        if function is _SYM_SIZE and args[0].has_memory:
+            return None  # which asks torch for the tensor's own
+        return _call_from_cpp(function, args, kwargs)
+
+
+@never_compiled
+def _call_from_cpp(function: Any, args: Any, kwargs: Any) -> Any:
+    if function not in _SIZES:
         return _call_with_real(function, args, kwargs)
+    if not (placeholder := args[0]).has_memory:
+        # `data_ptr()` asks for this after it has taken the null pointer.
+        if function is _NUMEL and not torch_internals.CAN_FORBID_POINTERS:
+            raise RuntimeError(_NO_MEMORY)
+        placeholder.awaited()
+        placeholder.source.give_memory()
+    return function(placeholder.like, *args[1:])
 
 
 def _forwarding(name: str) -> property:
@@ -129,12 +142,10 @@ def _by_source(tensors: Tensors) -> tuple[Tensors, dict[Source, list[int]]]:
     """The ordinary gradients, and the positions of the others."""
     plain, sources = [], dict[Source, list[int]]()
     for each in tensors:
-        if type(each) is not Placeholder:
-            plain.append(each)
-        elif each.source is None:
-            plain.append(each.gradient)
-        else:
+        if type(each) is Placeholder:
             sources.setdefault(each.source, []).append(each.position)
+        else:
+            plain.append(each)
     return plain, sources
 
 
@@ -174,11 +185,8 @@ def _with_number(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unscale(tensors: Tensors, found_inf: torch.Tensor, factor: torch.Tensor) -> None:
-    (plain, sources), factor, unscale_ = (
-        _by_source(tensors),
-        factor.clone(),
-        torch_internals.unscale_,
-    )
+    plain, sources = _by_source(tensors)
+    factor = factor.clone()
     if plain:
         unscale_(plain, found_inf, factor)
     for source, positions in sources.items():
@@ -188,7 +196,7 @@ def _unscale(tensors: Tensors, found_inf: torch.Tensor, factor: torch.Tensor) ->
         )
 
 
-_OF_THE_TEMPLATE = METADATA - {torch.Tensor.stride}
+_OF_A_LIKE_TENSOR = METADATA - {torch.Tensor.stride, torch.Tensor.requires_grad_}
 _HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch._foreach_norm: _norms,
     torch.linalg.vector_norm: _norms,
@@ -198,5 +206,5 @@ _HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch._foreach_clamp_max_: _with_number(torch._foreach_clamp_max_),
     torch._foreach_zero_: lambda tensors: _change(tensors, torch._foreach_zero_),
     torch.Tensor.zero_: lambda tensors: _change(tensors, torch._foreach_zero_),
-    torch_internals.unscale_: _unscale,
+    unscale_: _unscale,
 }

@@ -3,12 +3,10 @@
 import contextlib
 import os
 import sys
-import threading
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -21,13 +19,14 @@ from bucketline._hook.delivery.deferred.aliases import UsualCounts
 from bucketline._hook.delivery.deferred.group import PendingGroup
 from bucketline._hook.delivery.deferred.locks import Locks
 from bucketline._hook.delivery.deferred.norms import Tensors
+from bucketline._hook.delivery.deferred.torch_internals import skipped_by_compiler
 from bucketline._hook.record.recorder import ForcedWait, LateUpdate, Recorder
 
 _LIBRARIES = ("bucketline", "torch", "contextlib", "copy", "pickle", "weakref")
 STEPS: "weakref.WeakSet[PendingStep]" = weakref.WeakSet()
 
 
-class PendingStep(Locks):
+class PendingStep:
     """Its groups' locks keep it alive, so no update is lost if the DDP module is collected."""
 
     usual: UsualCounts
@@ -35,7 +34,9 @@ class PendingStep(Locks):
     _context: Context | None = None
 
     def __init__(self, parameters: Tensors, device: torch.device, recorder: Recorder) -> None:
-        super().__init__(locks_grad=True)
+        # For a callback of the user's that autograd runs between DDP's and ours.
+        cause = "using a parameter at the end of backward"
+        self._locks = Locks(lambda _: self.settle(cause), locks_grad=True)
         self.parameter_ids, self.device, self.recorder = set(map(id, parameters)), device, recorder
         self.groups: list[PendingGroup] = []  # in the order they arrive
         STEPS.add(self)
@@ -48,16 +49,14 @@ class PendingStep(Locks):
         parameters = [each for group in groups for each in group.parameters]
         known = (each for each in parameters if each.grad is not None) if may_skip else ()
         self._versions = {id(each): each.grad._version for each in known}
-        for group in groups:
-            group.is_pending = True
         self._awaits_ddp = True
-        self.lock(parameters)
+        self._locks.lock(parameters)
 
     @never_compiled
     def replace_gradients(self) -> None:
         def replace() -> list[PendingGroup]:
             groups, self._awaits_ddp = self.groups if self._awaits_ddp else [], False
-            self.unlock_all()
+            self._locks.unlock_all()
             return [each for each in groups if each.replace_gradients(self.usual, self._versions)]
 
         if self._awaits_ddp:
@@ -65,11 +64,6 @@ class PendingStep(Locks):
                 group.settle("a kept alias of a gradient")
             if gpu.may_replay_graphs(self.device):
                 self.settle("a CUDA graph that may read the weights")
-
-    def before_use(self, locked: Any) -> None:
-        """For a callback of the user's that autograd runs between DDP's and ours."""
-        self.settle("using a parameter at the end of backward")
-        self.unlock([locked])
 
     def settle(self, cause: str | None) -> None:
         self.replace_gradients()
@@ -79,28 +73,36 @@ class PendingStep(Locks):
     def settle_in_background(self) -> None:
         """Takes the updates off the forward pass's thread. A GPU's only launches them."""
 
-        def settle_all() -> None:
+        def settle_next() -> None:
+            """One group in each job, so that a reader's job need not wait for all of them."""
             with contextlib.suppress(Exception):  # the group's first use meets it again
-                for group, works in waiting:
-                    group.settle_on_arrival(works)
+                waiting.pop(0).wait_and_run()
+                if waiting:
+                    worker.run_in_background(settle_next)
 
-        waiting = [(group, group.works) for group in self.groups if group.updating]
+        waiting = [group for group in self.groups if group.updating]
         if waiting and not _streams.is_gpu(self.device):
-            threading.Thread(target=settle_all, name="bucketline-arrival", daemon=True).start()
+            worker.run_in_background(settle_next)
+
+    @skipped_by_compiler
+    def before_accumulating(self, _: object) -> None:
+        """Autograd adds to `.grad`, and DDP writes to its buckets, without asking any lock."""
+        if self.groups:
+            self.release()
 
     @never_compiled
-    def release(self, *_: object) -> None:
+    def release(self) -> None:
         """Also ends the sharing of norms, which all ranks must do between the same two norms."""
-        if self.groups:
-            self.settle(None)
-            for group in self.groups:
-                group.release()
-            self.groups, self._context = [], None
+        self.settle(None)
+        for group in self.groups:
+            group.norms.known.clear()
+            group.release()
+        self.groups, self._context = [], None
 
     def salvage(self) -> None:
         """After a failure it keeps what has arrived, so that the model can still be saved."""
         self.has_failed, self._awaits_ddp = True, False
-        self.unlock_all()
+        self._locks.unlock_all()
         if lost := worker.run(lambda: sum(each.drop_unless_arrived() for each in self.groups)):
             warnings.warn(
                 f"the last step's update is missing from {_text.count(lost, 'parameter')}, "
@@ -114,7 +116,7 @@ class PendingStep(Locks):
 
     @contextlib.contextmanager
     def waiting(self, cause: str | None, reach: float) -> Iterator[Callable[[], None]]:
-        """Yields what to call when the wait is over. The plan expects those of a forward pass."""
+        """Times a wait, and yields what to call when the gradients have arrived."""
         clock, deferral = self.recorder.clock, self.recorder.deferral
         marks = [clock.now()]
         try:
@@ -123,7 +125,7 @@ class PendingStep(Locks):
             self.salvage()
             raise
         deferral.late_updates.append(LateUpdate(marks[0], marks[-1], clock.now()))
-        if cause is not None and not self.is_in_forward:
+        if cause is not None and not self.is_in_forward:  # the plan expects those of forward
             deferral.forced_waits.append(ForcedWait(cause, _place_for_the_report(), reach))
 
 

@@ -1,18 +1,25 @@
 """The private names of torch that deferring needs. tests/hook/delivery/deferred pins each."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.eval_frame import skip_code
+from torch.multiprocessing import reductions
 from torch.optim import optimizer as optimizers
 from torch.utils import _foreach_utils, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TensorBase: Any = torch._C.TensorBase
 StorageBase: Any = torch._C.StorageBase
 without_torch_functions = torch._C.DisableTorchFunctionSubclass
 unscale_ = torch._amp_foreach_non_finite_check_and_unscale_  # what GradScaler calls
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+_address_of = operator.attrgetter("_cdata")  # of a storage's C++ object
 # Only torch's builds for GPUs have it.
 _forbid_pointers = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 CAN_FORBID_POINTERS = _forbid_pointers is not None
@@ -25,18 +32,34 @@ def new_class(name: str, base: type, members: dict[str, Any]) -> type:
     return type.__new__(type(base), name, (base,), members)
 
 
-def use_counts(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, int]:
-    """How many C++ objects hold the tensor, and how many its storage."""
-    return TensorBase._use_count(tensor), torch._C._storage_Use_Count(storage._cdata)
+def skipped_by_compiler(function: _Function) -> _Function:
+    """Like `never_compiled` at no cost, but what the function calls may be compiled."""
+    skip_code(function.__code__)
+    return function
 
 
-def is_allocated_by_torch(tensor: torch.Tensor) -> bool:
+def use_counts(tensors: list[Any], storages: list[Any]) -> tuple[Iterator[int], Iterator[int]]:
+    """How many C++ objects hold each tensor, and how many each storage."""
+    views = map(torch._C._storage_Use_Count, map(_address_of, storages))
+    return map(TensorBase._use_count, tensors), views
+
+
+def is_any_shared(tensors: list[Any], storages: list[Any]) -> bool:
+    """With another process. A GPU's storage always says so, but torch lists those it has sent."""
+    on_host = itertools.compress(storages, map(TensorBase.is_cpu.__get__, tensors))
+    sent = {each.cdata for each in list(reductions.shared_cache.values())}
+    is_sent = bool(sent) and not sent.isdisjoint(map(_address_of, storages))
+    return is_sent or any(map(StorageBase.is_shared, on_host))
+
+
+def is_allocated_by_torch(storage: torch.UntypedStorage) -> bool:
     """Torch can copy on write only what it has allocated itself."""
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     try:
-        torch._lazy_clone(tensor.detach())
+        torch._lazy_clone(whole)
     except RuntimeError:
         return False
-    tensor.data_ptr()  # ends the copy on write, and moves nothing
+    whole.data_ptr()  # ends the copy on write, and moves nothing
     return True
 
 
