@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, TypeVar
 
 from bucketline import _core
 
@@ -59,12 +59,25 @@ def check_at_least(name: str, value: float, lowest: float = 0) -> None:
         raise ValueError(f"{name} must be a finite number, at least {lowest}; got {value!r}")
 
 
-def check_lossless(value: object) -> bool | Literal["auto"]:
-    if isinstance(value, bool):
-        return value
-    is_text = isinstance(value, str)
-    if is_text and value == "auto":
-        return "auto"
-    raise (ValueError if is_text else TypeError)(
-        f"lossless must be 'auto', True or False; got {value!r}"
-    )
+def check_connection(
+    *,
+    transport: object,
+    gpu_transport: object,
+    gpu_network: object,
+    lossless: object,
+    timeout: object,
+    **_: object,
+) -> dict[str, Any]:
+    """The options that a communicator and the hook share, with the timeout in seconds."""
+    is_text = isinstance(lossless, str)
+    if not (lossless == "auto" if is_text else isinstance(lossless, bool)):
+        raise (ValueError if is_text else TypeError)(
+            f"lossless must be 'auto', True or False; got {lossless!r}"
+        )
+    return {
+        "transport": check_choice("transport", transport, TRANSPORTS),
+        "gpu_transport": check_choice("gpu_transport", gpu_transport, GPU_TRANSPORTS),
+        "gpu_network": check_choice("gpu_network", gpu_network, GPU_NETWORKS),
+        "lossless": lossless,
+        "timeout": None if timeout is None else check_timeout(timeout),
+    }

@@ -39,17 +39,15 @@ class Communicator:
         lossless: bool | str = "auto",
         timeout: float | timedelta | None = None,
     ) -> None:
-        self._context = Context(
-            process_group,
-            lanes=_options.check_integer("lanes", lanes, 1, _options.MAX_LANES),
-            transport=_options.check_choice("transport", transport, _options.TRANSPORTS),
-            gpu_transport=_options.check_choice(
-                "gpu_transport", gpu_transport, _options.GPU_TRANSPORTS
-            ),
-            gpu_network=_options.check_choice("gpu_network", gpu_network, _options.GPU_NETWORKS),
-            lossless=_options.check_lossless(lossless),
-            timeout=None if timeout is None else _options.check_timeout(timeout),
+        lanes = _options.check_integer("lanes", lanes, 1, _options.MAX_LANES)
+        checked = _options.check_connection(
+            transport=transport,
+            gpu_transport=gpu_transport,
+            gpu_network=gpu_network,
+            lossless=lossless,
+            timeout=timeout,
         )
+        self._context = Context(process_group, lanes=lanes, **checked)
         self._run = self._context.run  # a small all-reduce would feel the second lookup
 
     @property

@@ -54,7 +54,6 @@ class Settings:
             plan=_check_plan(given["plan"]),
             algorithm=algorithm,
             compression=compression,
-            lossless=_options.check_lossless(given["lossless"]),
             error_feedback=error_feedback,
             staleness=_options.check_integer("staleness", given["staleness"], 0, 1),
             correct_staleness=is_corrected is not False,
@@ -62,14 +61,7 @@ class Settings:
             grad_scaler=scaler,
             deterministic=_check_flag("deterministic", given["deterministic"]),
             lanes=_check_lanes(given["lanes"]),
-            transport=_options.check_choice("transport", given["transport"], _options.TRANSPORTS),
-            timeout=None if given["timeout"] is None else _options.check_timeout(given["timeout"]),
-            gpu_network=_options.check_choice(
-                "gpu_network", given["gpu_network"], _options.GPU_NETWORKS
-            ),
-            gpu_transport=_options.check_choice(
-                "gpu_transport", given["gpu_transport"], _options.GPU_TRANSPORTS
-            ),
+            **_options.check_connection(**given),
         )
         settings._check_deterministic()
         settings._check_overlap()
