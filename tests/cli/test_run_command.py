@@ -136,6 +136,7 @@ def _modules_of_a_script():
     stock, wrap = DistributedDataParallel, bucketline.wrap
     hooked = [
         (lambda: stock(_wide()), lambda: wrap(_wide())),
+        (lambda: stock(_wide(), init_sync=False), lambda: wrap(_wide())),
         (lambda: Subclass(_wide()), lambda: wrap(_wide(), static_graph=True)),
         (lambda: stock(_wide(), bucket_cap_mb=2), lambda: wrap(_wide(), bucket_cap_mb=2)),
         (
@@ -147,6 +148,7 @@ def _modules_of_a_script():
         lambda: _with_hook(_own_hook),
         lambda: _with_hook(_own_hook, static_graph=True),
         lambda: _with_hook(_own_hook, steps_before=3, gradient_as_bucket_view=True),
+        lambda: _with_hook(_own_hook, init_sync=False),
         lambda: _with_hook(_builtin_hook),
         lambda: _with_hook(bucketline.attach),
         lambda: wrap(_wide(), plan="single"),
@@ -186,11 +188,12 @@ def _one_rank_refuses():
 
 
 def _uneven_ranks():
-    """Rank 0 evaluates alone, and then rank 1 has no inputs at all."""
+    """Rank 0 evaluates alone, even on a module of its own, and then rank 1 has no inputs at all."""
     ddp = DistributedDataParallel(_wide())
     if dist.get_rank() == 0:
         with torch.no_grad():
             loss_of(ddp, 0)
+            loss_of(DistributedDataParallel(_wide(), init_sync=False), 0)
     with ddp.join():
         for step in range(3 if dist.get_rank() == 0 else 0):
             loss_of(ddp.forward, step).backward()

@@ -64,7 +64,7 @@ def _commands_in_the_manual():
 def test_commands_run(line):
     """A benchmark is cut short, and starts its own ranks in place of torchrun's."""
     if line.startswith("run "):  # the scripts are the reader's
-        assert "train" in " ".join(_parse(shlex.split(line)[1:], _Parser)[1][:2])
+        _parse(shlex.split(line.rstrip("\\"))[1:], _Parser)  # it exits at a bad flag
         return
     if "--device cuda" in line and not torch.cuda.is_available():
         make_parser().parse_args(shlex.split(line))

@@ -70,7 +70,7 @@ def _parse(
     if (kept := [name for name in is_kept if is_kept[name]]) and _run.is_first_process():
         _run.say(
             f"the script's checkpoints will not hold the hook's {' and '.join(kept)}, so a resumed "
-            "run differs slightly from an unbroken one. Nor can the hook follow a GradScaler"
+            "run differs slightly from an unbroken one"
         )
     return options, command
 

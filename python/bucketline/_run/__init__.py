@@ -4,6 +4,7 @@ Those inherit the options through the environment, and wrap DDP's constructor as
 """
 
 import functools
+import inspect
 import json
 import os
 import sys
@@ -37,7 +38,8 @@ def wrap_constructor() -> None:
         from bucketline._run.hooking import hook
 
         construct(ddp, *args, **kwargs)
-        hook(ddp, options, Path(marker))
+        given = inspect.signature(construct).bind(ddp, *args, **kwargs).arguments
+        hook(ddp, options, Path(marker), is_collective=given.get("init_sync", True))
 
     DistributedDataParallel.__init__ = construct_and_hook  # type: ignore[method-assign,assignment]
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketline._hook import HookState
+from bucketline._hook import HookState, comm_hook
 from bucketline._hook.ddp import discovery, reducer
 from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.wrapping import bucket_cap_mb, register
@@ -18,19 +18,25 @@ from bucketline._run import say
 _hooked_modules = 0
 
 
-def hook(ddp: DistributedDataParallel, options: dict[str, Any], marker: Path) -> None:
-    """All ranks of the module call this together."""
+def hook(
+    ddp: DistributedDataParallel, options: dict[str, Any], marker: Path, *, is_collective: bool
+) -> None:
+    """It waits for the other ranks only if DDP's constructor did: `init_sync=False` does not."""
     if type(ddp.module).__module__.startswith("bucketline."):
         return  # overlap_forward measures a small DDP module of its own
     name, is_rank_0 = type(ddp.module).__name__, ddp.process_group.rank() == 0
     state = HookState(**options)
-    if not _all_ranks_accept(ddp, state):
+    if not _is_accepted(ddp, state, is_collective):
         state.close()
         return
     own_sizes = reducer.bucket_sizes(ddp)
     if reducer.has_default_buckets(ddp) and (cap := bucket_cap_mb(state, ddp.device)):
         reducer.replace(ddp, reducer.uniform_sizes(ddp, cap))
-    register(ddp, state)
+        ddp.bucket_bytes_cap = own_sizes["bucket_bytes_cap"]  # for torch.compile, as in `wrap`
+    if is_collective:
+        register(ddp, state)
+    else:
+        ddp.register_comm_hook(state, comm_hook)  # it connects in the first backward pass
     _count_hooked(1, marker)
     # It runs when the module is freed, or else at exit, which for a forked rank skips atexit.
     report = Finalize(ddp, _print_report, [state, is_rank_0], exitpriority=0)
@@ -46,7 +52,7 @@ def hook(ddp: DistributedDataParallel, options: dict[str, Any], marker: Path) ->
     reducer.call_before_next_hook(ddp, unhook)
 
 
-def _all_ranks_accept(ddp: DistributedDataParallel, state: HookState) -> bool:
+def _is_accepted(ddp: DistributedDataParallel, state: HookState, by_all_ranks: bool) -> bool:
     """If not, the first rank that refuses the module says why."""
     refusal = "it has a comm hook already" if discovery.calls_a_hook(ddp) else None
     try:
@@ -55,8 +61,9 @@ def _all_ranks_accept(ddp: DistributedDataParallel, state: HookState) -> bool:
         refusal = str(error)
     group = ddp.process_group
     first = torch.tensor([group.rank() if refusal else group.size()], device=ddp.device)
-    dist.all_reduce(first, dist.ReduceOp.MIN, group)
-    if first.item() == group.rank():
+    if by_all_ranks:
+        dist.all_reduce(first, dist.ReduceOp.MIN, group)
+    if first.item() == group.rank() and (by_all_ranks or group.rank() == 0):
         say(f"{type(ddp.module).__name__} trains as stock DDP: {refusal}")
     return first.item() == group.size()
 
