@@ -6,7 +6,7 @@ from bucketline._planning.model.network import Network
 
 # The processor's seconds for a byte of an all-reduce. A link faster than that is not packed for.
 _PER_PACKED_BYTE = 1e-9
-_PER_ZERO_BYTE = 0.25e-9
+_PER_ZERO_BYTE = 0.5e-9
 # Rounded measurements of real gradients: the fewest bits of a value that is not zero, the bits
 # that even a dense one saves, and how a short one grows each time the terms of a sum double.
 _FEWEST_BITS = 10.5
