@@ -49,3 +49,13 @@ def test_a_job_restarted_by_torchrun():
     done = run_python("--max-restarts=1", *forked, HERE / "restarted_job.py", under_torchrun=True)
     assert sorted(done.stdout.splitlines()) == [f"attempt 1 rank {r} sum 2.0" for r in (0, 1)]
     assert done.returncode == 0, done.stderr
+
+
+@needs_namespaces
+def test_a_host_that_is_lost_and_returns_under_torchrun(tmp_path):
+    """The recipe of docs/clusters.md."""
+    variables = {"PYTHONPATH": str(HERE.parents[1]), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with Cluster(2) as cluster:
+        command = [sys.executable, HERE / "returning_host.py", tmp_path]
+        printed = cluster.run(command, timeout=300, capture=True, environment=variables)
+    assert printed == ["resumed at step 3, and ended with -6.0\n"] * 2
