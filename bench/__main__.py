@@ -57,6 +57,7 @@ SECTIONS: dict[str, Section] = {
     "tcp": collectives.over_tcp,
     "capped-flows": clusters.capped_flows,
     "set-up": clusters.set_up,
+    "descriptors": clusters.descriptors,
     "backend": backend.on_one_host,
     "backend-links": backend.on_a_network,
     "prediction": prediction.from_a_trace,

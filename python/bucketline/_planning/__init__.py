@@ -17,13 +17,14 @@ from bucketline._planning.model.plan import Group, Plan
 from bucketline._planning.model.profile import Profile
 from bucketline._planning.model.timeline import COMPUTE_TRACK, Event, lane_track
 from bucketline._planning.model.workload import Bucket, Parameter, Workload
-from bucketline._planning.planners import PLAN_NAMES, STOCK_DDP, make_plan
+from bucketline._planning.planners import MOST_RANKS_FOR_DIRECT, PLAN_NAMES, STOCK_DDP, make_plan
 from bucketline._planning.planners.advice import FINER_CAPS_MB, Advisor, Options
 from bucketline._planning.simulator.prediction import Prediction, predict
 
 __all__ = [
     "COMPUTE_TRACK",
     "FINER_CAPS_MB",
+    "MOST_RANKS_FOR_DIRECT",
     "PLAN_NAMES",
     "STOCK_DDP",
     "Advisor",

@@ -59,6 +59,21 @@ def test_sums_are_longer_but_never_longer_than_dense_values():
     assert _left(DENSE, link_network(64, SLOW)) == pytest.approx(DENSE, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "options", "is_direct"),
+    [
+        (32, {}, True),
+        (64, {}, False),
+        (64, {"overlap_forward": True}, False),
+        (64, {"algorithms": ["direct"]}, True),
+        (64, {"compression": "int8"}, True),
+    ],
+)
+def test_a_large_job_connects_all_pairs_only_if_asked_to(ranks, options, is_direct):
+    plan = make_plan(_workload(EMBEDDING).with_first_uses(), link_network(ranks, SLOW), **options)
+    assert {group.algorithm == "direct" for group in plan.groups} == {is_direct}
+
+
 def test_under_a_lossy_codec_only_zeros_count():
     network = link_network(2, SLOW)
     assert _left(AUTOCAST, network, compression="int8") == 1

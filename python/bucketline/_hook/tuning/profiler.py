@@ -18,7 +18,7 @@ from bucketline._hook.record.recorder import Recorder, StepRecord
 from bucketline._hook.settings import Settings
 from bucketline._hook.tuning import compute
 from bucketline._hook.tuning.probe import Probe
-from bucketline._planning import Network, Workload
+from bucketline._planning import MOST_RANKS_FOR_DIRECT, Network, Workload
 
 MEASURED_STEPS = 4
 # The core's choice of algorithm for a larger all-reduce is the same as for this.
@@ -73,7 +73,9 @@ class Profiler:
             return ["hierarchical"]  # any other would copy all gradients to every rank's host
         usual = context.auto_algorithm(min(workload.bytes, _LARGE_GROUP))
         # The core assumes a low latency. Where that is wrong, `direct` wins by its two hops.
-        return [usual] if usual in ("direct", "hierarchical") else [usual, "direct"]
+        # A large job tries `ring` instead, so that overlap has an algorithm that runs in halves.
+        other = "direct" if context.world_size <= MOST_RANKS_FOR_DIRECT else "ring"
+        return [usual] if usual in (other, "direct", "hierarchical") else [usual, other]
 
     def note_packed_size(self, bucket: BucketLayout, buffer: torch.Tensor) -> None:
         """Once for each profile. The buffer must still hold this rank's own gradients."""

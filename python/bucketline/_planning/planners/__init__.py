@@ -14,6 +14,8 @@ from bucketline._planning.planners.problem import Problem
 
 PLAN_NAMES = ("auto", "wfbp", "single", "mg-wfbp", "asc-wfbp")
 STOCK_DDP = "ddp"
+# `direct` takes a socket and slots for every peer, on each lane. Larger jobs have to ask for it.
+MOST_RANKS_FOR_DIRECT = 32
 
 
 def make_plan(
@@ -43,6 +45,8 @@ def make_plan(
         raise ValueError(
             "overlap_forward does not go with staleness=1, which already hides as much"
         )
+    if network.ranks > MOST_RANKS_FOR_DIRECT and not (algorithms or compression):
+        algorithms = [each for each in network.curves if each != "direct"] or None
     costs = Costs(network, algorithms, compression, workload.buckets)
     problem = Problem(workload, costs, lanes, staleness)
     groups = auto(problem) if name == "auto" else rules.BY_NAME[name](problem)
