@@ -147,8 +147,21 @@ def _reading_in_a_late_callback(ddp):
     return seen
 
 
+def _reading_a_stashed_gradient(ddp):
+    """Once the next backward pass has begun, it has memory without any cure."""
+    optimizer, stashed, seen = sgd(ddp.parameters()), [], []
+    for step in range(6):
+        loss_of(ddp, step).backward()
+        seen += [from_dlpack(to_dlpack(each)).clone() for each in stashed]
+        stashed.append(ddp.module.middle.weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    return seen
+
+
 def _all():
     _each_read(READS)
+    like_stock(_reading_a_stashed_gradient, Mlp, shares=(1,), deferred_steps=3)
     like_stock(_clipping_in_torchscript, Mlp, shares=(1,), deferred_steps=1)
     like_stock(usual_loop, _FromAList, shares=(1,))
     if hasattr(torch.jit, "trace"):  # torch 2.16 lacks it

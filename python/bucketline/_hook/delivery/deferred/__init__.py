@@ -59,7 +59,8 @@ class Deferred(Synchronous):
             control.context, sender, step, is_deterministic=settings.is_deterministic
         )
         self._agreement = Agreement(control, module.dense, recorder.clock)
-        self._own_buffers: dict[BucketLayout, torch.Tensor] = {}
+        self._gradients_are_views = module.ddp.gradient_as_bucket_view
+        self._own_buffers: dict[BucketLayout, torch.Tensor] = {}  # with a storage of their own
         self._bytes = sum(each.nbytes for each in module.dense)
         self._bytes_after = self._passes = self._idle_steps = 0
         self._has_told = False
@@ -125,11 +126,11 @@ class Deferred(Synchronous):
             self._idle_steps = 0
 
     def outgoing(self, backward: Backward) -> torch.Tensor:
-        """The same memory through a storage of its own, so that our views are not the user's."""
+        """If the gradients are views of the bucket, ours must not count as their aliases."""
         buffer, bucket = backward.buffers[-1], backward.layout[-1]
         if len(backward.layout) == 1:
             self._agreement.ask(backward, is_compiled=self._compiled.need_all_at_once)
-        if not backward.defers or not backward.is_active:
+        if not (backward.defers and backward.is_active and self._gradients_are_views):
             return buffer
         own = self._own_buffers.get(bucket)
         if own is None or own.data_ptr() != buffer.data_ptr():

@@ -61,20 +61,33 @@ class PendingGroup:
         self.updating: set[int] = set()
         self._queue: collections.deque[tuple[Callable[[], object], int]] = collections.deque()
         self._streams = gpu.current_streams(self._device)  # that have made the queue's operands
+        self._versions: dict[int, int] = {}
+        self._set_aside: list[tuple[torch.Tensor, torch.Tensor]] = []  # parameters and gradients
         # Weak, so that `zero_grad` frees the memory as usual.
         self._gradients: dict[int, weakref.ref[Any]] = {}
         self._placeholders: list[weakref.ref[Placeholder]] = []
 
-    def replace_gradients(self, usual: UsualCounts, versions: dict[int, int]) -> bool:
-        """In the worker, after DDP has written them. Returns whether one has an alias.
+    def before_ddp_writes(self, *, may_skip: bool) -> None:
+        """DDP is about to copy its buckets, which lack the averages, to the gradients."""
+        for at, each in enumerate(self.parameters):
+            if (gradient := each.grad) is None:
+                continue
+            if may_skip:  # if no rank has used the parameter, the gradient keeps this version
+                self._versions[at] = gradient._version
+            elif type(gradient) is torch.Tensor and not self._is_received(at, gradient):
+                self._set_aside.append((each, gradient))
+                each.grad = self.received[at]  # torch skips a copy onto itself
 
-        If no rank has used a parameter, DDP leaves its gradient with the version in `versions`.
-        """
+    def replace_gradients(self, usual: UsualCounts) -> bool:
+        """In the worker, after DDP has written them. Returns whether one has an alias."""
+        while self._set_aside:
+            parameter, gradient = self._set_aside.pop()
+            parameter.grad = gradient
         by_position = {
             at: gradient
             for at, each in enumerate(self.parameters)
             if (gradient := each.grad) is not None
-            and (versions.get(id(each)) != gradient._version or self._is_received(at, gradient))
+            and (self._versions.get(at) != gradient._version or self._is_received(at, gradient))
         }
         gradients = list(by_position.values())
         in_bucket = (usual.per_neighbor * self._layout.neighbors[at] for at in by_position)

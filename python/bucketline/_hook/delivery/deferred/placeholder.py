@@ -13,7 +13,7 @@ from bucketline._hook.ddp.compiler import never_compiled
 from bucketline._hook.delivery.deferred import torch_internals
 from bucketline._hook.delivery.deferred.locks import METADATA, use
 from bucketline._hook.delivery.deferred.norms import Tensors
-from bucketline._hook.delivery.deferred.torch_internals import unscale_
+from bucketline._hook.delivery.deferred.torch_internals import TensorBase, unscale_
 
 _NO_MEMORY = (
     "with overlap_forward=True this gradient has no memory until it has arrived; "
@@ -72,7 +72,7 @@ class Placeholder(torch.Tensor):
     def give_memory(self) -> None:
         """For C++ code that holds the placeholder itself. Torch functions must be off."""
         self.has_memory = True
-        self.data = torch_internals.as_subclass(Placeholder, self.gradient)
+        self.data = torch_internals.as_subclass(Placeholder, TensorBase.detach(self.gradient))
 
     def awaited(self) -> torch.Tensor:
         self.source.settle("reading a gradient")

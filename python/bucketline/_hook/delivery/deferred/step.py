@@ -46,18 +46,17 @@ class PendingStep:
     ) -> None:
         """DDP has yet to write the gradients, so the parameters are locked until it has."""
         self.groups, self._context, self.usual = groups, context, usual
-        parameters = [each for group in groups for each in group.parameters]
-        known = (each for each in parameters if each.grad is not None) if may_skip else ()
-        self._versions = {id(each): each.grad._version for each in known}
+        for group in groups:
+            group.before_ddp_writes(may_skip=may_skip)
+            self._locks.lock(group.parameters)
         self._awaits_ddp = True
-        self._locks.lock(parameters)
 
     @never_compiled
     def replace_gradients(self) -> None:
         def replace() -> list[PendingGroup]:
             groups, self._awaits_ddp = self.groups if self._awaits_ddp else [], False
             self._locks.unlock_all()
-            return [each for each in groups if each.replace_gradients(self.usual, self._versions)]
+            return [each for each in groups if each.replace_gradients(self.usual)]
 
         if self._awaits_ddp:
             for group in worker.run(replace, self.device):
