@@ -6,8 +6,8 @@ from bucketline._planning.model.costs import Cost, Costs
 from bucketline._planning.model.plan import Group
 from bucketline._planning.model.workload import Workload
 
-# About what deferring takes from the training thread of a server's core, with clipping and SGD.
-TENSOR_COST = 25e-6
+# The processor time that deferring adds: the mean of the benchmark's section overlap-processor.
+TENSOR_COST = 27e-6
 GROUP_COST = 500e-6  # between two layers, when the caches hold none of it
 
 
