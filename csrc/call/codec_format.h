@@ -16,10 +16,14 @@ struct CodecFormat {
   size_t scale_bytes = 0;     // in front of a cell's elements
   double rounding = 0;        // the most that encoding changes a value, over its cell's largest
   float smallest_normal = 0;  // smaller values are rounded as coarsely as this one
+  float held_back = 0;        // the part of a residual that error feedback leaves for later calls
 };
 
 // In an int8 cell, value = scale * element, where scale is the largest magnitude over 127. A cell
 // that holds an inf or a NaN has the scale NaN. int4_format.h describes int4.
+//
+// A residual that is added all at once doubles the variance of the rounding noise. With int4 that
+// is enough to inflate Adam's second moments and shorten its steps, so half is held back.
 constexpr CodecFormat format_of(Compression compression) {
   switch (compression) {
     case Compression::kFp16:
@@ -29,7 +33,7 @@ constexpr CodecFormat format_of(Compression compression) {
     case Compression::kInt8:
       return {.element_bits = 8, .scale_bytes = sizeof(float), .rounding = 1.0 / 254};
     case Compression::kInt4:
-      return {.element_bits = 4, .scale_bytes = 16, .rounding = 3.0 / 32};
+      return {.element_bits = 4, .scale_bytes = 16, .rounding = 0.104, .held_back = 0.5F};
     case Compression::kNone:
       break;
   }
@@ -49,18 +53,20 @@ constexpr bool has_scales(Compression compression) {
 // Error feedback takes up a tensor's residual cell by cell. With m as the largest magnitude among
 // the cell's new values, the residual
 // - waits for a later call if m is 0, so that unused rows stay zero and lose nothing,
-// - is added if it is nowhere above `share * max(m, floor)`, and
+// - is added, but for the part `held_back`, if it is nowhere above `share * max(m, floor)`, and
 // - is dropped otherwise. It is left from far larger values, and would replay their spike.
 struct ResidualLimit {
   float share = 0;
   float floor = 0;
+  float held_back = 0;
 };
 
 // A residual may move the average by as much as 16 roundings of the new values, but by no more than
 // a quarter of them: 16 of int4's roundings would outweigh the values themselves.
 constexpr ResidualLimit residual_limit(Compression compression, int ranks) {
   const CodecFormat format = format_of(compression);
-  return {static_cast<float>(std::min(16 * format.rounding, 0.25) * ranks), format.smallest_normal};
+  const double share = std::min(16 * format.rounding, 0.25) * ranks / (1 - format.held_back);
+  return {static_cast<float>(share), format.smallest_normal, format.held_back};
 }
 
 // A 16-bit tensor gains nothing from a 16-bit codec, and travels as it is.

@@ -4,8 +4,8 @@
 // included, truncated to bfloat16. Every element is stored as a 4-bit code, and decodes to the
 // code's level times the scale:
 //
-//   code   0  1  2   3   4   5   6   7    8            9   10   11   12   13   14   15
-//   level  0  9  20  33  48  65  84  105  128 / 128   -9  -20  -33  -48  -65  -84  -105 / 112
+//   code   0  1   2   3   4   5   6   7   8          9   10   11   12   13   14   15
+//   level  0  4  10  18  28  40  54  70  88  / 88   -4  -10  -18  -28  -40  -54  -70  / 77
 //
 // The levels are closest near 0, where most gradients lie. No negative level reaches -1, so decoded
 // values have the same scale and codes again, which the two halves of an all-reduce rely on.
@@ -52,20 +52,20 @@ BUCKETLINE_KERNEL_FUNCTION uint32_t scale_bits(uint32_t largest_key) {
 
 // The code whose level is nearest to an element over its scale. A NaN gets 0.
 BUCKETLINE_KERNEL_FUNCTION uint32_t code_of(float ratio) {
-  const float positive = ratio * 128;
-  const float negative = ratio * -112;
+  const float positive = ratio * 88;
+  const float negative = ratio * -77;
   const float size = positive > negative ? positive : negative;
-  // The numerators are k (k + 8), and so their midpoints are k (k + 9) + 4.5.
+  // The numerators are k (k + 3), and so their midpoints are k (k + 4) + 2.
   uint32_t steps = 0;
-  for (int k = 0; k < 7; ++k) steps += size > static_cast<float>(k * (k + 9)) + 4.5F ? 1 : 0;
-  return steps + (positive > 116.5F ? 1 : 0) + (negative > 4.5F ? 8 : 0);
+  for (int k = 0; k < 7; ++k) steps += size > static_cast<float>(k * (k + 4) + 2) ? 1 : 0;
+  return steps + (positive > 79 ? 1 : 0) + (negative > 2 ? 8 : 0);
 }
 
 BUCKETLINE_KERNEL_FUNCTION float level_of(uint32_t code) {
   // Without a branch, which would keep the compiler from vectorizing its caller.
   const auto is_negative = static_cast<float>(static_cast<int32_t>((code + 7) >> 4U));
   const float k = static_cast<float>(static_cast<int32_t>(code)) - 8 * is_negative;
-  return k * (k + 8) * (1.0F / 128 - is_negative * (1.0F / 128 + 1.0F / 112));
+  return k * (k + 3) * (1.0F / 88 - is_negative * (1.0F / 88 + 1.0F / 77));
 }
 
 }  // namespace bucketline::int4_format

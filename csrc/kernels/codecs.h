@@ -193,7 +193,11 @@ inline void take_up(ResidualLimit limit, size_t count, float* __restrict residua
   if (top == 0) return;
   const float most = limit.share * (top < limit.floor ? limit.floor : top);
   if (bits_as<float>(largest_magnitude_bits(residual, count)) <= most) {
-    for (size_t i = 0; i < count; ++i) values[i] += residual[i];
+    for (size_t i = 0; i < count; ++i) values[i] += residual[i] * (1 - limit.held_back);
+    if (limit.held_back != 0) {
+      for (size_t i = 0; i < count; ++i) residual[i] *= limit.held_back;
+      return;
+    }
   }
   __builtin_memset(residual, 0, count * sizeof(float));
 }

@@ -19,7 +19,7 @@ def _rounding_bound(codec, values):
         return (values.abs() * 2**-11).clamp(min=2**-25)
     if codec == "bf16":
         return values.abs() * 2**-8
-    width, share = {"int8": (256, 1 / 254), "int4": (32, 3 / 32)}[codec]
+    width, share = {"int8": (256, 1 / 254), "int4": (32, 0.104)}[codec]
     rows = torch.nn.functional.pad(values.abs(), (0, -len(values) % width)).view(-1, width)
     return (rows.amax(dim=1) * share).repeat_interleave(width)[: len(values)]
 

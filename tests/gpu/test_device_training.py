@@ -115,7 +115,7 @@ def _an_overflow_leaves_no_trace(device):
     for codec, rounding, staleness in [
         ("int8", 1 / 254, 0),
         ("int8", 1 / 254, 1),
-        ("int4", 3 / 32, 0),
+        ("int4", 0.104, 0),
     ]:
         ddp = hooked(Given().to(device), compression=codec, staleness=staleness, warmup_steps=1)
         factor = math.inf if dist.get_rank() == 1 else 1.0

@@ -25,7 +25,7 @@ from hook.references import Given, error, step
 from ranks import run_ranks
 
 # The error of two roundings, as a share of the largest gradient of any rank.
-BOUNDS = {"fp16": 2 * 2**-11, "bf16": 2 * 2**-8, "int8": 2 / 254, "int4": 2 * 3 / 32}
+BOUNDS = {"fp16": 2 * 2**-11, "bf16": 2 * 2**-8, "int8": 2 / 254, "int4": 2 * 0.104}
 
 
 def mean_of(history):

@@ -153,8 +153,8 @@ Int4Trip through_int4(const CellValues& values) {
 
 TEST_CASE("int4 takes the nearest of its 16 levels") {
   std::vector<double> levels = {0, 1};
-  for (const double numerator : {9, 20, 33, 48, 65, 84, 105}) {
-    levels.insert(levels.end(), {numerator / 128, -numerator / 112});
+  for (const double numerator : {4, 10, 18, 28, 40, 54, 70}) {
+    levels.insert(levels.end(), {numerator / 88, -numerator / 77});
   }
   for (const float scale : {3.0F, -0.375F}) {
     for (int step = -4999; step < 5000; ++step) {
@@ -192,7 +192,7 @@ TEST_CASE("int4 keeps its bound at every magnitude and does not round its own va
       }
       for (size_t i = first; i < first + kSubcell; ++i) {
         const double error = std::abs(double{trip.decoded[i]} - values[i]);
-        REQUIRE(error <= (values[i] == 0 ? 0 : largest * 3.00001 / 32 + 0x1p-133));
+        REQUIRE(error <= (values[i] == 0 ? 0 : largest * 0.104 + 0x1p-133));
         REQUIRE(std::abs(trip.decoded[i]) <= largest);
       }
     }
@@ -214,6 +214,19 @@ TEST_CASE("int4 encodes zeros as zero bytes and an inf or a NaN as a subcell of 
         REQUIRE((i / kSubcell == at / kSubcell ? std::isnan(decoded[i]) : decoded[i] == 1));
       }
     }
+  }
+}
+
+TEST_CASE("int4 takes up half of a residual and drops all of one that is too large") {
+  const ResidualLimit limit = residual_limit(Compression::kInt4, 2);
+  const auto taken_up = [&](const Kernels* build, float value, float residual) {
+    build->take_up(limit, 1, &residual, &value);
+    return std::array{value, residual};
+  };
+  for (const Kernels* build : builds()) {
+    REQUIRE(taken_up(build, 8, 8) == std::array{12.0F, 4.0F});
+    REQUIRE(taken_up(build, 8, 9) == std::array{8.0F, 0.0F});
+    REQUIRE(taken_up(build, 0, 9) == std::array{0.0F, 9.0F});
   }
 }
 

@@ -142,35 +142,47 @@ __device__ __forceinline__ float scale_of_cell(const Values& values, int cell) {
   return top >= kInfinityBits ? same_bits<float>(0x7fc00000U) : same_bits<float>(top) / 127;
 }
 
-// Returns a bit for each cell whose residual is used up. The others' have to wait.
-template <int kCount>
-__device__ __forceinline__ unsigned take_up(ResidualLimit limit,
-                                            const Elements<float, kCount>& residual,
-                                            Elements<float, kCount>& values) {
-  unsigned used_up = 0;
+// Lowers `left`, which says for each cell what part of its residual stays for a later call.
+template <int kCount, int kCells>
+__device__ __forceinline__ void take_up(ResidualLimit limit,
+                                        const Elements<float, kCount>& residual,
+                                        Elements<float, kCount>& values,
+                                        Elements<float, kCells>& left) {
 #pragma unroll
-  for (int cell = 0; cell < kCount / kPerCell; ++cell) {
+  for (int cell = 0; cell < kCells; ++cell) {
     const auto top = same_bits<float>(largest_in_cell(values, cell));
     const auto largest = same_bits<float>(largest_in_cell(residual, cell));
     if (top == 0) continue;
-    used_up |= 1U << cell;
+    left.at[cell] = 0;
     if (largest <= limit.share * (top < limit.floor ? limit.floor : top)) {
+      left.at[cell] = limit.held_back;
 #pragma unroll
-      for (int i = cell * kPerCell; i < (cell + 1) * kPerCell; ++i) values.at[i] += residual.at[i];
+      for (int i = cell * kPerCell; i < (cell + 1) * kPerCell; ++i) {
+        values.at[i] += residual.at[i] * (1 - limit.held_back);
+      }
     }
   }
-  return used_up;
 }
 
-// Read again where it is needed, which is seldom, so that it takes no registers meanwhile.
-template <typename T, typename Part>
-__device__ __forceinline__ auto waiting(const std::byte* residual, unsigned used_up, Part part) {
+template <int kCount>
+__device__ __forceinline__ bool all_equal(const Elements<float, kCount>& values, float wanted) {
+  bool is_equal = true;
+#pragma unroll
+  for (const float value : values.at) is_equal &= value == wanted;
+  return is_equal;
+}
+
+// What stays of the residual. It is read again, so that it takes no registers meanwhile.
+template <typename T, int kCells, typename Part>
+__device__ __forceinline__ auto waiting(const std::byte* residual,
+                                        const Elements<float, kCells>& left, Part part) {
   typename Part::Values values{};
-  if (used_up + 1 == 1U << Part::kCellCount) return values;
+  if (all_equal(left, 0)) return values;
   values = part.template load<T>(residual);
 #pragma unroll
   for (int i = 0; i < Part::kCount; ++i) {
-    if ((used_up >> (i / kPerCell) & 1U) != 0) values.at[i] = 0;
+    const float factor = left.at[i / kPerCell];
+    values.at[i] = factor == 0 ? 0 : values.at[i] * factor;
   }
   return values;
 }
@@ -257,14 +269,16 @@ __device__ __forceinline__ auto error_of(Elements<float, kCount> values,
 template <typename T, typename Wire, typename Part>
 __device__ __forceinline__ void code(const CodecStep& step, const Segment& segment, Part in_tensor,
                                      Part in_message) {
-  unsigned used_up = 0;
+  Elements<float, Part::kCellCount> left;
+#pragma unroll
+  for (float& part : left.at) part = 1;
   const auto fetch = [&](int operand) {
     if (operand != step.operands.local_at) {
       return decode<Wire>(step.operands.received_at(operand), step.cells, in_message);
     }
     auto own = in_tensor.template load<T>(segment.tensor);
     if (segment.residual != nullptr && step.takes_up) {
-      used_up = take_up(step.limit, in_tensor.template load<T>(segment.residual), own);
+      take_up(step.limit, in_tensor.template load<T>(segment.residual), own, left);
     }
     return own;
   };
@@ -281,12 +295,12 @@ __device__ __forceinline__ void code(const CodecStep& step, const Segment& segme
     const auto decoded = encode<Wire>(total, step.encoded, step.cells, in_message);
     if (segment.residual != nullptr) {
       const auto error = error_of(total, decoded, step.divisor * step.headroom);
-      const auto left = waiting<T>(segment.residual, used_up, in_tensor);
-      in_tensor.store(segment.residual, rounded<T>(add(left, error)));
+      const auto kept = waiting<T>(segment.residual, left, in_tensor);
+      in_tensor.store(segment.residual, rounded<T>(add(kept, error)));
     }
     total = decoded;
-  } else if (used_up != 0) {
-    in_tensor.store(segment.residual, rounded<T>(waiting<T>(segment.residual, used_up, in_tensor)));
+  } else if (!all_equal(left, 1)) {
+    in_tensor.store(segment.residual, rounded<T>(waiting<T>(segment.residual, left, in_tensor)));
   }
   if (step.stores) in_tensor.store(segment.tensor, rounded<T>(total));
 }
