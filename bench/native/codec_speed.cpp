@@ -82,7 +82,7 @@ void time_lossy(const Kernels& build, Compression codec, const std::vector<std::
   std::vector<float> decoded(data.size() / sizeof(float));
   const auto message = [&](size_t at) { return &encoded[at / kPlainCell * cell_bytes(codec)]; };
   const double encodes = gigabytes_a_second(data.size(), [&](size_t at) {
-    build.encode(codec, values + at / sizeof(float), kBlock / kPlainCell, message(at));
+    build.encode(codec, &values[at / sizeof(float)], kBlock / kPlainCell, message(at));
   });
   const double decodes = gigabytes_a_second(data.size(), [&](size_t at) {
     build.decode(codec, message(at), kBlock / kPlainCell, &decoded[at / sizeof(float)]);
