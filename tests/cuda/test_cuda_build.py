@@ -67,8 +67,8 @@ def test_a_register_spill_fails_the_strict_build():
 
 
 @needs_nvcc
-@pytest.mark.parametrize(("source", "kernels"), [("copy", 5), ("reduce", 8), ("codec", 8)])
-def test_every_kernel_moves_128_bits_at_a_time(source, kernels):
+@pytest.mark.parametrize(("source", "kernels"), [("copy", 5), ("reduce", 8), ("codec", 12)])
+def test_every_kernel_but_int4s_moves_128_bits_at_a_time(source, kernels):
     paths = sorted((BUILD / "csrc" / "cuda" / "ptx").glob(f"{source}.compute_*.ptx"))
     assert len(paths) >= 3
     for path in paths:
@@ -76,7 +76,8 @@ def test_every_kernel_moves_128_bits_at_a_time(source, kernels):
         assert len(entries) == kernels
         for entry in entries:
             where = f"{entry.split('(')[0]} in {path.name}"
-            for access in ("ld", "st"):
+            # With int4 a thread takes one element of each subcell, and a warp's accesses coalesce.
+            for access in () if "int4" in where else ("ld", "st"):
                 assert re.search(rf"{access}\.global(\.nc)?\.(v4\.\w32|v2\.\w64)", entry), where
             # It would round once where the host rounds twice.
             assert not re.search(r"\b(fma|mad)\.rn\.f(32|64)", entry), where

@@ -224,4 +224,4 @@ def test_kernel_benchmark(tmp_path):
     step = Step("rates", 60, [PROGRAMS / "kernel_bench_on_stand_in", "16384"], check_report.kernels)
     passed, report = _run([step], tmp_path)
     assert passed, report
-    assert len(re.findall(r"\| \d+% \| (?:met|MISSED) \|", report)) == 26
+    assert len(re.findall(r"\| \d+% \| (?:met|MISSED) \|", report)) == 32
