@@ -168,7 +168,7 @@ TEST_CASE("a mismatch that the device finishes is named") {
 
 // The host runs ahead of a stuck device until CUDA blocks it, and only an abort can free it then.
 TEST_CASE("aborts behind a full queue") {
-  on_each_transport({.timeout = 0.5}, [](const Rank& rank) {
+  on_each_transport({}, [](const Rank& rank) {
     const Trial trial{{}, DType::kInt32, 4};
     run_trials(rank, {trial}, {.queue_depth = 20});
     TrialRun run(trial, rank);
@@ -176,6 +176,7 @@ TEST_CASE("aborts behind a full queue") {
       stand_in::break_network(1, false);
       stand_in::set_hardware(1, {.loses_counter_writes = true});
     });
+    rank.host.set_timeout(0.5);
     const Failure failure = failure_of([&] {
       for (int call = 0; call < 100; ++call) run.submit(rank.stream);
     });
@@ -188,12 +189,13 @@ TEST_CASE("aborts behind a full queue") {
 TEST_CASE("aborts while a thread holds the context") {
   for (const int version : {22707, 22809}) {
     stand_in::set_versions(version, CUDART_VERSION);
-    run_gpu_ranks({.timeout = 0.5}, [](const Rank& rank) {
+    run_gpu_ranks({}, [](const Rank& rank) {
       const Trial trial{{}, DType::kInt32, 4};
       run_trials(rank, {trial}, {});
       TrialRun first(trial, rank);
       TrialRun second(trial, rank);
       rank.together([] { stand_in::break_network(1, false); });
+      rank.host.set_timeout(0.5);
       const Failure failure = failure_of([&] {
         first.submit(rank.stream);
         stand_in::load_kernel_in_next_launch(rank.index);
