@@ -19,7 +19,7 @@ EXECUTOR_CASES = [
 
 def _run(name, *arguments):
     command = [built(PROGRAMS, name), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -124,7 +124,7 @@ def test_a_rank_killed_while_it_waits_for_a_latecomer_is_named(victim):
 def test_a_rank_killed_on_another_host_is_named(victim, tmp_path):
     with Cluster(3) as cluster:
         command = [sys.executable, HERE / "killed_on_a_host.py", str(victim), tmp_path / "store"]
-        environment = {"PYTHONPATH": str(HERE.parents[1])}
+        environment = {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2]))}
         said = cluster.run(command, timeout=100, capture=True, environment=environment)
     named = f"rank {victim} died during set-up"
     assert [each.strip() for each in said] == ["" if r == victim else named for r in range(3)]

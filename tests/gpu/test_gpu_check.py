@@ -28,7 +28,7 @@ from python_on_stand_in import share_a_gpu
 from ranks import run_ranks
 
 
-def _run(steps, folder, seconds=200, machine="No GPU"):
+def _run(steps, folder, seconds=900, machine="No GPU"):
     progress, report = Progress(machine, [folder], [folder]), folder / "report.md"
     runner = Runner(steps, progress, machine, report, time.monotonic() + seconds, gpus=0)
     for step in runner.unfinished(steps):

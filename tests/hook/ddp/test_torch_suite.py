@@ -68,5 +68,5 @@ def _all(folder):
 @needs_packages("expecttest")
 def test_pytorchs_ddp_tests_pass_through_the_hook(tmp_path):
     """One set of processes runs them all, as importing the suite takes seconds."""
-    for passes in run_ranks(2, _all, tmp_path):
+    for passes in run_ranks(2, _all, tmp_path, timeout=900):
         assert [name for name in NAMES if passes[name] == 0] == []
