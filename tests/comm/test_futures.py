@@ -75,7 +75,7 @@ def _a_wait_gives_up_and_the_call_goes_on(comm):
     if comm.rank == 0:
         works = comm.all_reduce(tensor, async_op=True), comm.recv(message, 2, 4, async_op=True)
         for timeout in (1e-9, datetime.timedelta(milliseconds=20)):
-            with pytest.raises(CollectiveTimeout, match="all_reduce.* did not end") as caught:
+            with pytest.raises(CollectiveTimeout, match=r"all_reduce.* did not end") as caught:
                 works[0].wait(timeout=timeout)
             assert caught.value.ranks == (1, 2)
         with pytest.raises(CollectiveTimeout, match=r"tag=4\) did not end within 0.01 s") as caught:
