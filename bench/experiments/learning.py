@@ -21,10 +21,12 @@ TASKS = {
 }
 WAYS: dict[str, dict[str, Any]] = {
     "int8": {"compression": "int8"},
+    "int4": {"compression": "int4"},
     "Staleness": {"staleness": 1},
+    "Staleness, uncorrected": {"staleness": 1, "correct_staleness": False},
 }
 # The most that a way may add to the exact loss, in %.
-_GOALS: dict[str, float] = {}
+_GOALS = {"int4": 0.5, "Staleness": 2}
 
 
 def final_losses(task: str, options: Mapping[str, Any], seed: int) -> dict[Split, float]:

@@ -115,13 +115,14 @@ def contenders() -> list[Contender]:
         *(Contender("DDP's PowerSGD hook", _power_sgd, {"rank": rank}) for rank in (2, 4, 8)),
         *(
             Contender("Post-local SGD", _post_local_sgd, {"period": period, "warmup": warmup})
-            for period, warmup in [(10, 0), (25, 0), (50, 0), (25, 10)]
+            for period, warmup in [(10, 0), (25, 0), (50, 0), (100, 0), (25, 10)]
         ),
     ]
     if importlib.util.find_spec("torchft"):
+        outer = [(25, 0.7, 0.9), *((period, 1, 0.5) for period in (10, 25, 50, 100))]
         found += [
             Contender("DiLoCo", _diloco, {"period": period, "rate": rate, "momentum": momentum})
-            for period, rate, momentum in [(25, 0.7, 0.9), (25, 1, 0.5), (50, 1, 0.5), (10, 1, 0.5)]
+            for period, rate, momentum in outer
         ]
     return [
         *found,

@@ -135,7 +135,8 @@ def _refusing_other_scalers(scaler: GradScaler | None) -> type:
             if func is torch._amp_foreach_non_finite_check_and_unscale_ and not is_given_one:
                 raise RuntimeError(
                     "staleness=1 has to follow the loss scale, but the hook was not given the "
-                    "GradScaler that steps this optimizer; pass it as grad_scaler="
+                    "GradScaler that steps this optimizer; pass it as grad_scaler=, or leave "
+                    "staleness out"
                 )
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
