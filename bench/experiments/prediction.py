@@ -25,8 +25,6 @@ MODELS = (
     Pretrained("microsoft/resnet-50", batch=2, takes_images=True),
     Pretrained("distilbert/distilbert-base-uncased", batch=2),
 )
-# The ranks fill the cores, so sending takes them from compute. Timing backward showed this factor.
-_COMPUTE_SLOWDOWN = 1.2
 _DDP_WARMUP, _HOOK_WARMUP = 2, 10
 
 
@@ -37,10 +35,7 @@ def _simulated(model: FineTuning) -> list[list[float]]:
         trace = Path(folder, "layers.csv")
         bucketline.record_trace(model, lambda: model.step(model), trace)
         for batches in _BATCHES:
-            flags = (
-                f"--ranks {_HOSTS} --gbit {_GBIT * PAYLOAD_SHARE} --accumulate {batches} "
-                f"--compute-slowdown {_COMPUTE_SLOWDOWN} --json"
-            )
+            flags = f"--ranks {_HOSTS} --gbit {_GBIT * PAYLOAD_SHARE} --accumulate {batches} --json"
             command = [sys.executable, "-m", "bucketline", "simulate", trace, *flags.split()]
             steps = json.loads(subprocess.check_output(command))["step_ms"]
             answers.append([steps["ddp"], steps["auto"]])
