@@ -109,11 +109,14 @@ void Judge::rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const {
       watch.warned ? timeouts_.call : std::min(timeouts_.call, timeouts_.warn_after);
   if (stalled < std::max(limit, kAskAfter + kCheckInterval)) return;
   const bool may_wait = stalled < limit + 4 * kAnswerWithin;
-  const bool may_be_paused =
-      peers_.silent(time_) != peers_.silent(time_ + kAnswerWithin - kLongestPause);
+  const std::vector<int> stopped = peers_.silent_beyond_a_pause(time_);
+  const bool may_be_paused = peers_.silent(time_) != stopped;
   if (may_wait && may_be_paused) return;
   const int own = peers_.labels().of(peers_.own_rank());
-  std::optional<Blame> blame = blame_silent(watch.stall, peers_, time_);
+  std::optional<Blame> blame;
+  // Even if ranks keep pausing in turn, the cause is the one that was absent all along.
+  if (may_be_paused && stopped.empty()) blame = blame_absent(watch.stall, peers_);
+  if (!blame) blame = blame_silent(watch.stall, peers_, time_);
   // An open question may yet turn out to be silence.
   if (!blame && has_answers()) blame = blame_absent(watch.stall, peers_);
   if (!blame) {
@@ -183,7 +186,10 @@ std::optional<Failure> Judge::rule_on(const RelayedVerdict& relayed) const {
     return verdict.kind == FailureKind::kPeer && peer.presence == PeerTable::Presence::kLost;
   };
   const std::vector<int> lost = blamed_among(peers_.where(is_lost));
-  const std::vector<int> down = lost.empty() ? blamed_among(peers_.silent(time_)) : lost;
+  const std::vector<int> silent = verdict.kind == FailureKind::kTimeout
+                                      ? peers_.silent_beyond_a_pause(time_)
+                                      : peers_.silent(time_);
+  const std::vector<int> down = lost.empty() ? blamed_among(silent) : lost;
   if (down.empty()) return std::nullopt;
   // A larger group sees better which side of a broken link is cut off.
   if (const auto own = blame_own_side(peers_, time_); own && lost.empty()) {

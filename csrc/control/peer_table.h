@@ -60,6 +60,9 @@ class PeerTable {
   }
   std::vector<int> unanswered() const;
   std::vector<int> silent(double time) const;
+  std::vector<int> silent_beyond_a_pause(double time) const {
+    return silent(time + kAnswerWithin - kLongestPause);
+  }
   // Not even their hosts have been heard from.
   std::vector<int> out_of_reach(double time) const;
 

@@ -146,6 +146,26 @@ TEST_CASE("a rank that pauses for a second as the timeout ends is not blamed") {
   }
 }
 
+TEST_CASE("ranks that pause in turn do not take the blame from one that is absent") {
+  const Court::Answers usual = all_but(2, kAbsent);
+  Court court;
+  court.sit(599, usual);
+  for (int turn = 0; turn < 12; ++turn) {
+    court.judge.hear(3 + turn % 2, {Report::Reason::kAnswer, {kInCall, {}}});
+    court.sit(0.5, [&](int rank) { return rank >= 3 ? std::nullopt : usual(rank); });
+  }
+  court.expect(FailureKind::kTimeout, {2}, "has not made the call");
+}
+
+TEST_CASE("a rank that was late in another group may pause in this one") {
+  Court court;
+  court.judge.hear_relayed({FailureKind::kTimeout, "rank 4 has not made the call", {4}});
+  court.sit(1, all_but(4, std::nullopt));
+  court.judge.hear(4, {Report::Reason::kAnswer, {kInCall, {}}});
+  court.sit(5, all_but(4, kInCall));
+  REQUIRE(!court.failure);
+}
+
 TEST_CASE("a silent rank is named within 15 s each time, and may come back") {
   Court court;
   for (const size_t outages : {1, 2}) {
@@ -208,7 +228,7 @@ TEST_CASE("a host that is cut off blames its own ranks") {
 
   Court told;
   told.judge.hear_relayed({FailureKind::kTimeout, "rank 4 does not answer", {4}});
-  told.sit(1, only_rank_1);
+  told.sit(1.5, only_rank_1);
   told.expect(FailureKind::kTimeout, {0, 1}, "cut off");
 
   Court impatient;
