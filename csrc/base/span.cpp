@@ -26,7 +26,7 @@ void copy_run(std::byte* to, const std::byte* from, size_t length) {
 
 // Calls visit(where it starts, its offset in the range, bytes) for each span's piece of a range.
 template <typename Visit>
-void for_each_piece(const SpanList& list, size_t offset, size_t length, Visit visit) {
+void for_each_run(const SpanList& list, size_t offset, size_t length, Visit visit) {
   for (size_t at = 0; at < length;) {
     const SpanList::Position place = list.find(offset + at);
     const size_t bytes = std::min(length - at, place.span->bytes - place.offset);
@@ -93,13 +93,13 @@ void SpanList::append(Span span) {
 }
 
 void SpanList::gather(size_t offset, size_t length, std::byte* to) const {
-  for_each_piece(*this, offset, length, [to](Position place, size_t at, size_t bytes) {
+  for_each_run(*this, offset, length, [to](Position place, size_t at, size_t bytes) {
     place.span->gather(place.offset, bytes, to + at);
   });
 }
 
 void SpanList::scatter(size_t offset, size_t length, const std::byte* from) const {
-  for_each_piece(*this, offset, length, [from](Position place, size_t at, size_t bytes) {
+  for_each_run(*this, offset, length, [from](Position place, size_t at, size_t bytes) {
     place.span->scatter(place.offset, bytes, from + at);
   });
 }

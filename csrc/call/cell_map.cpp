@@ -16,7 +16,7 @@ CellMap::CellMap(const SpanList& tensors, DType dtype, Compression compression) 
 
 size_t CellMap::elements_before(size_t cell) const {
   size_t elements = 0;
-  for_each_piece_of_cells(0, cell, [&](const Piece& piece) { elements += piece.count; });
+  for_each_run_of_cells(0, cell, [&](const Run& run) { elements += run.count; });
   return elements;
 }
 

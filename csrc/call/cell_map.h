@@ -14,7 +14,7 @@ namespace bucketline {
 class CellMap {
  public:
   // The part of one tensor that lies in a range of the vector. All but `tensor` count elements.
-  struct Piece {
+  struct Run {
     size_t tensor;    // its index among the spans
     size_t offset;    // from the start of the tensor
     size_t position;  // from the start of the range
@@ -32,19 +32,19 @@ class CellMap {
   size_t elements_before(size_t cell) const;
 
   template <typename Visit>
-  void for_each_piece_of_cells(size_t first_cell, size_t cells, Visit visit) const {
-    for_each_piece(first_cell * kCellElements, cells * kCellElements, visit);
+  void for_each_run_of_cells(size_t first_cell, size_t cells, Visit visit) const {
+    for_each_run(first_cell * kCellElements, cells * kCellElements, visit);
   }
 
   // Of `count` elements of the vector, padding included.
   template <typename Visit>
-  void for_each_piece(size_t first, size_t count, Visit visit) const {
+  void for_each_run(size_t first, size_t count, Visit visit) const {
     const size_t last = first + count;
     auto tensor = std::ranges::upper_bound(tensors_, first, {}, &Range::end);
     for (; tensor != tensors_.end() && std::max(tensor->begin, first) < last; ++tensor) {
       const size_t begin = std::max(tensor->begin, first);
-      visit(Piece{static_cast<size_t>(tensor - tensors_.begin()), begin - tensor->begin,
-                  begin - first, std::min(tensor->end, last) - begin});
+      visit(Run{static_cast<size_t>(tensor - tensors_.begin()), begin - tensor->begin,
+                begin - first, std::min(tensor->end, last) - begin});
     }
   }
 

@@ -20,10 +20,9 @@ void CompressedPayload::start(const Call& call, const Program& program, size_t b
 
 // Calls visit(span, offset in it, index in the batch's values, count) for the batch's elements.
 template <typename Visit>
-void CompressedPayload::for_each_piece(const SpanList& list, Batch batch, Visit visit) const {
-  cells_.for_each_piece_of_cells(batch.first_cell, batch.cells, [&](const CellMap::Piece& piece) {
-    visit(list.spans()[piece.tensor], piece.offset * size_of(call_->dtype), piece.position,
-          piece.count);
+void CompressedPayload::for_each_run(const SpanList& list, Batch batch, Visit visit) const {
+  cells_.for_each_run_of_cells(batch.first_cell, batch.cells, [&](const CellMap::Run& run) {
+    visit(list.spans()[run.tensor], run.offset * size_of(call_->dtype), run.position, run.count);
   });
 }
 
@@ -32,7 +31,7 @@ void CompressedPayload::read(const SpanList& list, Batch batch, Values& values) 
   const auto pad_to = [&](size_t index) {
     std::fill(values.data() + filled, values.data() + index, 0);
   };
-  for_each_piece(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
+  for_each_run(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
     pad_to(index);
     if (!span.is_contiguous()) span.gather(offset, count * size_of(call_->dtype), bounce_.data());
     const std::byte* from = span.is_contiguous() ? span.data + offset : bounce_.data();
@@ -43,7 +42,7 @@ void CompressedPayload::read(const SpanList& list, Batch batch, Values& values) 
 }
 
 void CompressedPayload::write(const SpanList& list, Batch batch, const Values& values) {
-  for_each_piece(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
+  for_each_run(list, batch, [&](const Span& span, size_t offset, size_t index, size_t count) {
     std::byte* to = span.is_contiguous() ? span.data + offset : bounce_.data();
     kernels().narrow(call_->dtype, values.data() + index, count, to);
     if (!span.is_contiguous()) span.scatter(offset, count * size_of(call_->dtype), bounce_.data());
@@ -64,7 +63,7 @@ void CompressedPayload::read_operand(const std::byte* message, Batch batch, Valu
 
 void CompressedPayload::take_up_residual(Batch batch, Values& values) {
   const ResidualLimit limit = residual_limit(call_->request.compression, averaging_.ranks);
-  for_each_piece(call_->output, batch, [&](const Span&, size_t, size_t index, size_t count) {
+  for_each_run(call_->output, batch, [&](const Span&, size_t, size_t index, size_t count) {
     for (const size_t end = index + count; index < end;) {
       const size_t next = std::min(end, round_up(index + 1, kCellElements));
       kernels().take_up(limit, next - index, &carried_[index], &values[index]);

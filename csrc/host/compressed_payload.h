@@ -34,7 +34,7 @@ class CompressedPayload final : public Payload {
   };
 
   template <typename Visit>
-  void for_each_piece(const SpanList& list, Batch batch, Visit visit) const;
+  void for_each_run(const SpanList& list, Batch batch, Visit visit) const;
   void read(const SpanList& list, Batch batch, Values& values);
   void write(const SpanList& list, Batch batch, const Values& values);
   void read_operand(const std::byte* message, Batch batch, Values& values);

@@ -63,13 +63,13 @@ void CompressedPayload::for_each_part(int chunk, size_t skipped_cells, size_t ce
                                       Visit visit) const {
   const size_t unit = size_of(call_.dtype);
   const size_t first_cell = window_.start(chunk) + skipped_cells;
-  cell_map_.for_each_piece_of_cells(first_cell, cells, [&](const CellMap::Piece& piece) {
-    const Span& tensor = call_.output.spans()[piece.tensor];
-    const size_t offset = piece.offset * unit;
+  cell_map_.for_each_run_of_cells(first_cell, cells, [&](const CellMap::Run& run) {
+    const Span& tensor = call_.output.spans()[run.tensor];
+    const size_t offset = run.offset * unit;
     std::byte* fused = tensor.is_contiguous() && !averaging_.in_levels
                            ? tensor.data + offset
-                           : room(chunk, skipped_cells) + piece.position * unit;
-    visit(Part{&tensor, offset, piece.count * unit, fused}, piece.tensor, piece.position);
+                           : room(chunk, skipped_cells) + run.position * unit;
+    visit(Part{&tensor, offset, run.count * unit, fused}, run.tensor, run.position);
   });
 }
 

@@ -120,7 +120,7 @@ std::vector<Piece> cut_into_pieces(const Call& call, int chunks, int rank, size_
     place(piece.residual);
     for (const Stretch& each : piece.residual) {
       const size_t first = each.place - piece.residual.front().place;
-      cells.for_each_piece(each.start / unit, each.bytes / unit, [&](const auto& part) {
+      cells.for_each_run(each.start / unit, each.bytes / unit, [&](const auto& part) {
         piece.cuts.push_back(first + part.position * unit);
       });
     }

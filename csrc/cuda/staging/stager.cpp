@@ -31,7 +31,7 @@ std::vector<Part> parts_of(const SpanList& tensors, const CellMap& cells, size_t
   for (size_t chunk = 0; chunk < side.size(); ++chunk) {
     if (!chunks[chunk]) continue;
     const Stretch& stretch = side[chunk];
-    cells.for_each_piece(stretch.start / unit, stretch.bytes / unit, [&](const auto& part) {
+    cells.for_each_run(stretch.start / unit, stretch.bytes / unit, [&](const auto& part) {
       parts.push_back({&tensors.spans()[part.tensor], part.offset * unit, part.count * unit,
                        memory + stretch.place + part.position * unit});
     });
