@@ -1,10 +1,10 @@
-"""Measures and prints every table of docs/performance.md, and draws its plots."""
+"""Measures the tables of docs/performance.md and bench/results.md, and draws the plots."""
 
 import argparse
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from bench.experiments import (
@@ -72,7 +72,7 @@ SECTIONS: dict[str, Section] = {
 }
 
 
-def run_sections(sections: Mapping[str, Section], run: Run, page_path: Path | None) -> int:
+def run_sections(sections: Mapping[str, Section], run: Run, pages: Sequence[Path]) -> int:
     """Goes on past a section that fails or cannot run here. Returns the exit status."""
     outcomes = {}
     for name, section in sections.items():
@@ -80,8 +80,8 @@ def run_sections(sections: Mapping[str, Section], run: Run, page_path: Path | No
         start = time.monotonic()
         try:
             markdown = run.measure(name, section)
-            if page_path is not None:
-                page.replace_section(page_path, name, markdown)
+            if pages:
+                page.replace_section(pages, name, markdown)
             outcomes[name] = f"ran in {time.monotonic() - start:.0f} s"
             outcomes[name] += f", and missed {run.missed} of its targets" if run.missed else ""
         except UnavailableError as error:
@@ -100,7 +100,7 @@ def main() -> int:
     add("--only", nargs="+", choices=SECTIONS, metavar="SECTION", help=", ".join(SECTIONS))
     add("--traces", type=Path, nargs="+", metavar="CSV", help="for hook and overlap to replay")
     add("--rounds", type=positive, help=f"more take longer, and are steadier (default: {ROUNDS})")
-    add("--publish", action="store_true", help="write the tables and plots into docs/")
+    add("--publish", action="store_true", help="write the tables and plots into the manual")
     arguments = parser.parse_args()
     if arguments.publish and (arguments.traces or arguments.rounds):
         parser.error("--publish takes neither --traces nor --rounds, since the page states both")
@@ -114,7 +114,7 @@ def main() -> int:
     )
     sections = {name: SECTIONS[name] for name in arguments.only or SECTIONS}
     try:
-        return run_sections(sections, run, page.PATH if arguments.publish else None)
+        return run_sections(sections, run, page.PATHS if arguments.publish else ())
     except KeyboardInterrupt:
         return 130
 

@@ -44,9 +44,9 @@ def against_mpi(run: Run) -> None:
             }
     run.table("A float32 all-reduce on 2 local ranks, in µs", list(rows.values()))
     leads = [row["Best MPI / ours"] for size, row in rows.items() if size >= 16 * KIB]
-    run.at_least(
-        "Best MPI / ours from 16 KiB, geometric mean", 2.2, statistics.geometric_mean(leads)
-    )
+    mean = statistics.geometric_mean(leads)
+    run.say(f"From 16 KiB, the geometric mean of best MPI / ours is {mean:.2f}.")
+    run.at_least("Best MPI / ours from 16 KiB, geometric mean", 2.2, mean)
     run.at_least("Best MPI / ours from 16 KiB, worst size", 1.5, min(leads))
     over_scaling = [row["Ours / scaling"] for size, row in rows.items() if size >= 16 * MIB]
     run.at_most("Ours / scaling from 16 MiB, worst size", 1.6, max(over_scaling))

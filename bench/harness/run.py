@@ -32,14 +32,14 @@ class Run:
         return sum(row["Met"] == "no" for row in self._targets)
 
     def measure(self, name: str, section: "Callable[[Run], None]") -> str:
-        """Runs a section, and returns the Markdown that it has printed."""
+        """Runs a section, and returns the Markdown that it has printed, without the targets."""
         self._paragraphs, self._targets = [], []
         before = _ticks()
         section(self)
         ticks = [now - then for now, then in zip(_ticks(), before, strict=True)]
         stolen = ticks[-1] / max(sum(ticks), 1)
         if self._targets:
-            self.say(format_table(self._targets))
+            print(f"\n{format_table(self._targets)}")
         noise = f" The hypervisor took {stolen:.0%} of the cores' time." if stolen > 0.01 else ""
         self.say(f"*Section `{name}`, on {machine()}.{noise}*")
         return "\n\n".join(self._paragraphs)

@@ -113,7 +113,7 @@ def test_every_flag_is_in_the_manual(command, capsys):
     assert set(re.findall(flag, options)) - set(re.findall(flag, introduction + section)) <= {"-h"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=_name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "bench" / "results.md"], ids=_name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
