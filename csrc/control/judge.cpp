@@ -103,11 +103,18 @@ void Judge::warn_of_silence(const Stall& stall, Ruling& ruling) {
                         ": ", blame->reason, ". It waits on, for up to ", timeouts_.call, " s");
 }
 
-void Judge::rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const {
+void Judge::rule_on_stall(Watch& watch, int awaited, Ruling& ruling) {
   const double stalled = time_ - watch.moved_anywhere_at;
   const double limit =
       watch.warned ? timeouts_.call : std::min(timeouts_.call, timeouts_.warn_after);
-  if (stalled < std::max(limit, kAskAfter + kCheckInterval)) return;
+  const bool was_overdue =
+      std::exchange(watch.is_overdue, stalled >= std::max(limit, kAskAfter + kCheckInterval));
+  if (!watch.is_overdue) return;
+  // What the ranks said last may be old, or they may not have been asked at all.
+  if (!was_overdue) {
+    must_ask_ = true;
+    return;
+  }
   const bool may_wait = stalled < limit + 4 * kAnswerWithin;
   const std::vector<int> stopped = peers_.silent_beyond_a_pause(time_);
   const bool may_be_paused = peers_.silent(time_) != stopped;

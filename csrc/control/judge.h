@@ -75,6 +75,7 @@ class Judge {
     double moved_anywhere_at = 0;
     std::optional<double> mismatched_at{};
     bool warned = false;
+    bool is_overdue = false;
   };
   struct Suspicion {
     int peer;
@@ -90,7 +91,7 @@ class Judge {
   Failure failure_of(FailureKind kind, const Blame& blame) const;
   std::optional<Failure> find_mismatch(size_t lane);
   void warn_of_silence(const Stall& stall, Ruling& ruling);
-  void rule_on_stall(Watch& watch, int awaited, Ruling& ruling) const;
+  void rule_on_stall(Watch& watch, int awaited, Ruling& ruling);
   void rule_on(Watch& watch, const LaneStatus& status, Ruling& ruling);
   std::optional<Failure> rule_on(const Suspicion& suspicion) const;
   std::optional<Failure> rule_on(const RelayedVerdict& relayed) const;

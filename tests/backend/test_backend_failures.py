@@ -108,6 +108,8 @@ def _misbehave_in_subgroups():
 
     def with_a_new_timeout(group):
         work = dist.barrier(group, async_op=True)
+        with pytest.raises(bucketline.CollectiveTimeout):
+            work.wait(timedelta(milliseconds=1))  # after which the call has surely begun
         meet([1, 2, 4])
         group.set_timeout(soon)
         work.wait()
@@ -125,7 +127,7 @@ def _misbehave_in_subgroups():
         lambda group: dist.monitored_barrier(group, soon),
         lambda group: group.barrier(timeout=soon).wait(),
     ):
-        words = "ranks 2, 3, 4 .* have not made the call"
+        words = "not made the call|no answer comes"  # the latter from a rank that is paused
         expect(bucketline.CollectiveTimeout, words, call, callers=[1], ranks=(2, 3, 4))
     words = "rank 3 .* has not made the call"
     expect(bucketline.CollectiveTimeout, words, with_a_new_timeout, callers=[1, 2, 4])

@@ -166,6 +166,14 @@ TEST_CASE("a rank that was late in another group may pause in this one") {
   REQUIRE(!court.failure);
 }
 
+TEST_CASE("a timeout that ends during a pause waits for the ranks' answers") {
+  Court court;
+  court.judge.set_timeout(0.2);
+  court.sit(kCheckInterval, all_but(2, kAbsent));
+  const Judge::Ruling on_waking = court.judge.rule(1, court.lanes);
+  REQUIRE((!on_waking.failure && on_waking.ask.size() == 4));
+}
+
 TEST_CASE("a silent rank is named within 15 s each time, and may come back") {
   Court court;
   for (const size_t outages : {1, 2}) {
