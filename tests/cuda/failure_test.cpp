@@ -24,7 +24,6 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
                     GpuJob job = {}) {
   job.ranks = 5;
   job.lanes = 2;
-  job.timeout = kind == FailureKind::kTimeout ? 1.5 : 60;
   run_gpu_ranks(job, [&](const Rank& rank) {
     run_trials(rank, {ring_on_lane(0), ring_on_lane(1)}, {});
     const bool is_culprit = rank.index == kCulprit;
@@ -37,6 +36,7 @@ void expect_verdict(Fault fault, FailureKind kind, const std::vector<int>& ranks
         stand_in::set_hardware(kCulprit, {.loses_counter_writes = true});
     });
     if (is_culprit && fault == Fault::kLeaves) return;
+    if (kind == FailureKind::kTimeout) rank.host.set_timeout(1.5);
     const double start = now();
     const Failure failure = failure_of([&] {
       if (is_culprit && fault == Fault::kNeverCalls) {

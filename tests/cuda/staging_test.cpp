@@ -151,32 +151,28 @@ TEST_CASE("a failure ends a staged call's waits and names the rank") {
   using enum FailureKind;
   for (const FailureKind kind : {kPeer, kMismatch, kTimeout}) {
     for (const int hosts : {2, 4}) {
-      const double timeout = kind == kTimeout ? 1.5 : 60;
-      run_gpu_ranks(
-          {.ranks = 4, .hosts = hosts, .timeout = timeout, .over_tcp = true},
-          [&](const Rank& rank) {
-            run_trials(rank, {{{}, DType::kFloat32, 1}}, {});
-            const bool is_culprit = rank.index == 3;
-            TrialRun first({{}, DType::kFloat32, kManyPieces + (is_culprit ? 1 : 0)}, rank);
-            TrialRun second({{.collective = kAllToAll}, DType::kFloat32, kManyPieces}, rank);
-            rank.gpu.catch_up({});
-            rank.together([] {});
-            if (is_culprit && kind == kPeer) return;
-            const Failure failure = failure_of([&] {
-              while (is_culprit && kind == kTimeout && !rank.host.failure()) {
-                std::this_thread::sleep_for(std::chrono::milliseconds(10));
-              }
-              for (TrialRun* run : {&first, &second}) run->submit(rank.stream);
-              for (TrialRun* run : {&first, &second}) run->collect(rank.stream);
-              rank.gpu.catch_up({});
-            });
-            REQUIRE_MESSAGE((failure.kind == kind && failure.ranks == std::vector{3}),
-                            failure.message);
-            REQUIRE_MESSAGE(cudaStreamSynchronize(rank.stream) == cudaSuccess,
-                            "a stream still waits");
-            rank.gpu.close(false, {});
-            REQUIRE((first.is_let_go() && second.is_let_go()));
-          });
+      run_gpu_ranks({.ranks = 4, .hosts = hosts, .over_tcp = true}, [&](const Rank& rank) {
+        run_trials(rank, {{{}, DType::kFloat32, 1}}, {});
+        const bool is_culprit = rank.index == 3;
+        TrialRun first({{}, DType::kFloat32, kManyPieces + (is_culprit ? 1 : 0)}, rank);
+        TrialRun second({{.collective = kAllToAll}, DType::kFloat32, kManyPieces}, rank);
+        rank.gpu.catch_up({});
+        rank.together([] {});
+        if (is_culprit && kind == kPeer) return;
+        if (kind == kTimeout) rank.host.set_timeout(1.5);
+        const Failure failure = failure_of([&] {
+          while (is_culprit && kind == kTimeout && !rank.host.failure()) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(10));
+          }
+          for (TrialRun* run : {&first, &second}) run->submit(rank.stream);
+          for (TrialRun* run : {&first, &second}) run->collect(rank.stream);
+          rank.gpu.catch_up({});
+        });
+        REQUIRE_MESSAGE((failure.kind == kind && failure.ranks == std::vector{3}), failure.message);
+        REQUIRE_MESSAGE(cudaStreamSynchronize(rank.stream) == cudaSuccess, "a stream still waits");
+        rank.gpu.close(false, {});
+        REQUIRE((first.is_let_go() && second.is_let_go()));
+      });
     }
   }
 }
