@@ -110,6 +110,8 @@ def _use_mixed_groups():
     if torch.__version__ >= "2.14":
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         assert _sum_of_ones(dist.new_group(backend="cpu:bucketline,cuda:gloo")) == 2
+        # The error would close the debug wrapper's Gloo group while the other rank still connects.
+        dist.set_debug_level(dist.DebugLevel.OFF)
         with pytest.raises(ValueError, match='write just "bucketline"'):
             dist.new_group(backend="cpu:gloo,cuda:bucketline")
 

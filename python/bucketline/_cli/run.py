@@ -93,7 +93,9 @@ def _run_as_main(words: list[str]) -> None:
     """As `python WORDS` would. runpy's public functions give `__main__` back before exit."""
     is_module, script = words[0] == "-m", Path(words[0]).absolute()
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = str(Path.cwd() if is_module else script.resolve().parent)
     if is_module:
