@@ -42,7 +42,7 @@ class Settings:
         compression = _options.check_compression(given["compression"], algorithm)
         error_feedback = _check_flag("error_feedback", given["error_feedback"])
         if error_feedback is None:
-            error_feedback = compression in ("int8", "int4")
+            error_feedback = _has_scales(compression)
         if error_feedback and compression is None:
             raise ValueError("error_feedback=True needs compression: an exact sum leaves no error")
         is_corrected = _check_flag("correct_staleness", given["correct_staleness"])
@@ -132,8 +132,7 @@ class Settings:
         """
         if self.compression is None:
             return False
-        has_scales = _core.CODECS[self.compression].scale_bytes > 0
-        return has_scales or self.is_deterministic or self.error_feedback
+        return _has_scales(self.compression) or self.is_deterministic or self.error_feedback
 
     @property
     def option_that_needs_the_model(self) -> str | None:
@@ -180,6 +179,10 @@ class Settings:
             "deterministic": self._check_deterministic(),
             "lanes": self.most_lanes,
         }
+
+
+def _has_scales(compression: str | None) -> bool:
+    return compression is not None and _core.CODECS[compression].scale_bytes > 0
 
 
 def _check_flag(name: str, value: object) -> bool | None:

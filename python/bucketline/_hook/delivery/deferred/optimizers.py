@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from bucketline import _streams
 from bucketline._hook.ddp.compiler import is_under_compiler, never_compiled
+from bucketline._hook.delivery.closures import closure_of, with_closure
 from bucketline._hook.delivery.deferred import gpu, worker
 from bucketline._hook.delivery.deferred.aliases import UsualCounts, has_alias, with_storages
 from bucketline._hook.delivery.deferred.group import PendingGroup
@@ -66,7 +67,7 @@ def _split_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if not steps:
         return None
     whole = "a compiled optimizer" if is_compiled else _why_in_one_piece(optimizer, numbers)
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = closure_of(args, kwargs)
     if not callable(closure):
         rest = _postpone(optimizer, steps, numbers, whole)
         return None if rest is optimizer else ((rest, *args[1:]), kwargs)
@@ -80,9 +81,7 @@ def _split_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         _postpone(optimizer, steps, numbers, whole)
         return loss
 
-    if len(args) > 1:
-        return (args[0], closure_then_wait, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_wait}
+    return with_closure(args, kwargs, closure_then_wait)
 
 
 def _why_in_one_piece(optimizer: Optimizer, numbers: _Numbers) -> str | None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from bucketline._hook.ddp.compiler import never_compiled
+from bucketline._hook.delivery.closures import closure_of, with_closure
 
 
 class Update(NamedTuple):
@@ -72,7 +73,7 @@ class UpdateWatcher:
 
 @never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = closure_of(args, kwargs)
     if not callable(closure):
         return _begin(optimizer)
     versions = _versions(optimizer)
@@ -85,9 +86,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
             _begin(optimizer)
         return loss
 
-    if len(args) > 1:
-        return (args[0], closure_then_begin, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_begin}
+    return with_closure(args, kwargs, closure_then_begin)
 
 
 @never_compiled
